@@ -1,7 +1,9 @@
 """What a benchmark sets side by side in one process: stock ComfyUI on each comfy-kitchen backend, and the pack."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from comfy_kitchen import registry
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 from .. import install, uninstall
 from ..dispatch.candidates import NATIVE
 from ..dispatch.scope import Scope, Setting
+
+T = TypeVar("T")
 
 
 def stock_backends() -> list[str]:
@@ -40,6 +44,19 @@ def pack(kernel: str = "auto") -> Iterator[Scope]:
             yield scope
     finally:
         uninstall()
+
+
+def in_turns(choices: Sequence[Callable[[], T]], seconds: float = 1.0) -> list[list[T]]:
+    """Each choice's results, over rounds that last about that long in all. A CPU's speed drifts, so they alternate.
+
+    The first round, which compiles, is left out.
+    """
+    for choice in choices:
+        choice()
+    rounds, end = [], time.perf_counter() + seconds
+    while not rounds or time.perf_counter() < end:
+        rounds.append([choice() for choice in choices])
+    return [list(results) for results in zip(*rounds, strict=True)]
 
 
 def difference(result: Tensor, expected: Tensor) -> float:

@@ -1,17 +1,19 @@
 """Sampling under `auto` beside stock, on shapes, formats and models that nothing was tuned to. Worst first."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
-from .. import install
 from ..dispatch.scope import Setting
 from ..selftest.display import progress
-from .choices import difference
+from .choices import difference, in_turns, pack, stock, stock_backends
 from .comfyui import import_comfyui
 
+STEPS = 4
 SHALLOW: dict[str, dict[str, int]] = {"krea2": {"layers": 4}, "flux": {"depth": 2, "depth_single_blocks": 4}}
 SIZES: tuple[dict[str, Any], ...] = (
     {"width": 256, "height": 256, "tokens": 1},
@@ -77,42 +79,42 @@ def _without_vram() -> Iterator[None]:
 
 def measure_group(name: str, format: str, how: str, jobs: tuple[dict[str, Any], ...]) -> Iterator[dict[str, Any]]:
     from . import models, other_models
-    from .sampling import OFF, Job, through_the_node, timed_run
+    from .sampling import Job, Run, through_the_node, timed_run
 
     model = _model(name, format, how)
+
+    def run(choice: str, job: Job, prompt: Any) -> tuple[Run, int]:
+        if how == "LoRA":
+            model.patches_uuid = uuid.uuid4()  # so that every run includes the merge
+        with pack() if choice == "ours" else stock(choice), _without_vram() if "low" in how else nullcontext():
+            torch.cuda.reset_peak_memory_stats()
+            done = timed_run(through_the_node(model, Setting()) if choice == "ours" else model, job, prompt)
+        return done, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
     for sizes in jobs:
-        job, peaks = Job(**sizes, steps=3), {}
-        runs: dict[str, list[Any]] = {}
+        job = Job(**sizes, steps=STEPS)
         prompt = (
             models.conditioning(model, job.tokens) if name in SHALLOW else other_models.conditioning(name, job.tokens)
         )
-        # In turns, and the better of two: the first run of a new shape compiles, and a CPU's speed drifts.
-        for label, setting in (("ours", Setting()), ("stock", OFF)) * 2:
-            torch.cuda.reset_peak_memory_stats()
-            with _without_vram() if "low" in how else nullcontext():
-                run = timed_run(through_the_node(model, setting), job, prompt)
-            runs.setdefault(label, []).append(run)
-            peaks[label] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        step, total = ({label: min(run[field] for run in runs[label]) for label in runs} for field in (0, 1))
-        ours, stock = runs["ours"][-1].latent, runs["stock"][-1].latent
+        ours, theirs = in_turns([partial(run, choice, job, prompt) for choice in ("ours", stock_backends()[0])])
+        step, total = ([min(done[field] for done, _ in runs) for runs in (ours, theirs)] for field in (0, 1))
         yield {
             "model": f"{name} {format} {how}".strip(),
             "job": ", ".join(f"{key} {value}" for key, value in sizes.items()),
-            "step ms": step["ours"],
-            "step speed-up": step["stock"] / step["ours"],
-            "run speed-up": total["stock"] / total["ours"],
-            "memory over stock": peaks["ours"] / peaks["stock"],
-            "difference": difference(ours, stock),
+            "step ms": step[0],
+            "step speed-up": step[1] / step[0],
+            "run speed-up": total[1] / total[0],
+            "memory over stock": ours[-1][1] / theirs[-1][1],
+            "difference": difference(ours[-1][0].latent, theirs[-1][0].latent),
         }
 
 
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
-    install()
     from . import models
 
     rows: list[dict[str, Any]] = []
     for group in progress("Sampling", GROUPS):
         rows += measure_group(*group)
         models.free()
-    return sorted(rows, key=lambda row: row["step speed-up"])
+    return sorted(rows, key=lambda row: min(row["step speed-up"], row["run speed-up"]))

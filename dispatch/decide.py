@@ -105,11 +105,22 @@ def decide(op: Op, call: Call, scope: Scope) -> Decision:
 def ranking(op: Op, gpu: Gpu, dtype: torch.dtype, rows: int, scope: Scope | None = None) -> Ranking:
     """What may run the op at this size in this run, best first. Under `auto` it may wait for the self-test."""
     scope = scope or current_scope()
+    key = op, gpu, dtype, size_class(rows)
+    return scope.rankings.get(key) or scope.rankings.setdefault(key, _rank(*key, scope))
+
+
+def ours_leads(op: Op, x: Tensor, rows: int) -> bool:
+    """Whether this run prefers one of our plans, for this many rows of x's type on x's device."""
+    gpu = gpu_of(x.device)
+    return gpu is not None and next(iter(ranking(op, gpu, x.dtype, rows).names), None) in op.plans
+
+
+def _rank(op: Op, gpu: Gpu, dtype: torch.dtype, size: str, scope: Scope) -> Ranking:
     kernel, reason = _kernel(op, gpu, scope), f"set to {scope.setting.kernel_for(op.family)}"
     if kernel == "eager":
         return Ranking(FALLBACKS, reason)
     verdict = _pinned_verdict(op, gpu, dtype, scope)
-    return verdict.fastest_first(size_class(rows)) if kernel == "auto" else verdict.ours_first(size_class(rows), reason)
+    return verdict.fastest_first(size) if kernel == "auto" else verdict.ours_first(size, reason)
 
 
 def _gpu(call: Call) -> Gpu:

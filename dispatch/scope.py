@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .candidates import Runner
-from .verdicts import Verdict
+from .verdicts import Ranking, Verdict
 
 KERNELS = ("auto", "triton", "eager")
 
@@ -44,6 +44,7 @@ class Scope:
         self.setting = setting or Setting()
         self.decisions: dict[Hashable, Decision] = {}  # by call signature
         self.verdicts: dict[Hashable, Verdict] = {}  # each as it stood when the run first needed it
+        self.rankings: dict[Hashable, Ranking] = {}
         self.served: dict[tuple[str, str], str] = {}  # (op, implementation) to the reason
 
     @contextmanager

@@ -1,7 +1,7 @@
 """The device that a kernel is planned for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -15,7 +15,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 class Gpu:
     device: torch.device
     arch: str  # "gfx1151", "sm_90" or "interpreter"
-    tuning: Tuning
+    tuning: Tuning = field(hash=False)  # it is slow to hash, and follows from the rest
 
     @classmethod
     def named(cls, device: torch.device, arch: str) -> "Gpu":

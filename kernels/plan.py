@@ -4,7 +4,7 @@ Making a plan checks the problem and touches no GPU. `compile` is the only step 
 whatever can fail short of a GPU fault does so before anything is launched.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -100,16 +100,19 @@ class Launch:
             values["first_program"] = first
             rest = tuple(values[name] for name in kernel.arg_names[len(tensors) :])
             self._parts.append(((min(at_once, programs - first), 1, 1), rest))
-        self._runners: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
     def compile(self) -> None:
         if INTERPRETED or not self._parts:
             return
+        from triton.runtime import driver
+
         with nullcontext() if self._index is None else torch.cuda.device(self._index):
             grid, rest = self._parts[0]
             self.compiled = self.kernel.warmup(*self._pointers, *rest, grid=grid, **self._options)
-            # Calling the binary skips Triton's argument inspection, most of the time of a small launch.
-            self._runners = [(self.compiled[grid], rest) for grid, rest in self._parts]
+            # Triton's launcher is called as torch.compile calls it: with addresses, and with no profiler hooks. Its
+            # inspection of the arguments, and its query to the driver for each tensor, are most of a small launch.
+            self._run, self._stream = self.compiled.run, driver.active.get_current_stream
+            self._binary = (self.compiled.function, self.compiled.packed_metadata, None, None, None)
 
     def __call__(self, *tensors: Tensor | None) -> None:
         if INTERPRETED:
@@ -117,8 +120,9 @@ class Launch:
             for grid, rest in self._parts:
                 self.kernel[grid](*views, *rest)
         elif self._index == torch.cuda.current_device():
-            for runner, rest in self._runners:
-                runner(*tensors, *rest)
+            addresses = [t if t is None else t.data_ptr() for t in tensors]
+            for grid, rest in self._parts:
+                self._run(*grid, self._stream(self._index), *self._binary, *addresses, *rest)
         else:
             with torch.cuda.device(self._index):
                 self(*tensors)

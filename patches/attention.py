@@ -52,6 +52,18 @@ def _ours(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor
     return decision.run(**call) if decision.implementation in op.plans else None
 
 
+def by_head(x: Tensor, channels: int) -> Tensor:
+    """[batch, tokens, width] as [batch, heads, tokens, channels], in one call where the usual way takes two."""
+    (batch, tokens, width), (outer, inner, last) = x.shape, x.stride()
+    return x.as_strided((batch, width // channels, tokens, channels), (outer, channels * last, inner, last))
+
+
+def _by_token(out: Tensor) -> Tensor:
+    """The reverse, for our kernel's result, which lies token by token."""
+    batch, heads, tokens, channels = out.shape
+    return out.as_strided((batch, tokens, heads * channels), (tokens * heads * channels, heads * channels, 1))
+
+
 def _plain_call(
     q: Tensor,
     k: Tensor,
@@ -70,11 +82,16 @@ def _plain_call(
         return None
     if not skip_reshape:
         channels = q.shape[-1] // heads
-        if any(x.ndim != 3 or x.shape[-1] % channels for x in (q, k, v)):
+        if (
+            not q.ndim == k.ndim == v.ndim == 3
+            or q.shape[2] % channels
+            or k.shape[2] % channels
+            or v.shape[2] % channels
+        ):
             return None
-        q, k, v = (x.unflatten(-1, (-1, channels)).transpose(1, 2) for x in (q, k, v))
+        q, k, v = by_head(q, channels), by_head(k, channels), by_head(v, channels)
     out = _ours(q, k, v, scale)
-    return out if out is None or skip_output_reshape else out.transpose(1, 2).flatten(2)
+    return out if out is None or skip_output_reshape else _by_token(out)
 
 
 def override(host: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +104,7 @@ def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: d
     """For a fused block: [batch, heads, tokens, channels] to [batch, tokens, width], repeating k and v only for a
     kernel that cannot share them."""
     if options.get(OVERRIDE) is override and _may_replace(host) and (out := _ours(q, k, v)) is not None:
-        return out.transpose(1, 2).flatten(2)
+        return _by_token(out)
     sharing = {}
     if k.shape[1] != q.shape[1]:
         sdpa = host is host_attention.attention_pytorch and options.get(OVERRIDE, override) is override

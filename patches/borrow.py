@@ -106,9 +106,35 @@ def is_plain_linear(layer: Any) -> bool:
     return stock and "pre_quant_scale" not in layer._parameters
 
 
-def is_resident(layer: Any, tensor: Tensor | None, input: Tensor) -> bool:
-    """Whether ComfyUI would lend this parameter as it is. Asking it takes a fifth of a one-row product's time."""
-    return tensor is None or (tensor.device == input.device and "_v" not in vars(layer))
+def _is_resident(layer: Any, weight: Tensor, bias: Tensor | None, input: Tensor) -> bool:
+    """Whether ComfyUI would lend these as they are. Asking it takes a fifth of a one-row product's time."""
+    device = input.device
+    return weight.device == device and (bias is None or bias.device == device) and "_v" not in vars(layer)
+
+
+def _parameter(layer: Any, name: str) -> Any:
+    """As `getattr`, which in a module first fails to find an attribute."""
+    parameters = layer._parameters
+    return parameters[name] if name in parameters else getattr(layer, name)
+
+
+class Vectors:
+    """`with Vectors(norm, input) as (gain, bias):` lends a norm's parameters, in some float type."""
+
+    def __init__(self, layer: Any, input: Tensor) -> None:
+        self._layer, self._input = layer, input
+
+    def __enter__(self) -> tuple[Tensor, Tensor | None]:
+        layer, self._lent = self._layer, None
+        gain, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
+        plain = not (layer.weight_function or layer.bias_function) and type(gain) in PLAIN_TENSORS
+        if not (plain and gain.dtype in FLOATS and _is_resident(layer, gain, bias, self._input)):
+            self._lent = gain, bias, _ = comfy.ops.cast_bias_weight(layer, self._input, offloadable=True)
+        return gain, bias
+
+    def __exit__(self, *error: object) -> None:
+        if self._lent:
+            comfy.ops.uncast_bias_weight(self._layer, *self._lent)
 
 
 class Loan:
@@ -128,8 +154,8 @@ class Loan:
         input, product = self._input, self._product
         dtype = input.dtype
         weight: Any = self._weight
-        bias = self._layer.bias
-        if is_resident(self._layer, weight, input) and is_resident(self._layer, bias, input):
+        bias = _parameter(self._layer, "bias")
+        if _is_resident(self._layer, weight, bias, input):
             self._lent, bias = None, bias if bias is None or bias.dtype == dtype else bias.to(dtype)
         else:
             # Asked for its own dtype, ComfyUI moves a weight without dequantizing it.
@@ -159,7 +185,7 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
 
     It does not look at what the layer does to its input first: hooks, an altered `forward`, a `pre_quant_scale`.
     """
-    weight = layer.weight
+    weight = _parameter(layer, "weight")
     if layer.weight_function or layer.bias_function:
         return "its weight is patched on every call"
     if type(input) is not Tensor or input.dtype not in FLOATS:

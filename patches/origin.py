@@ -22,10 +22,10 @@ def is_stock(function: Any) -> bool:
 def is_hooked(modules: Iterable[Any]) -> bool:
     """Whether a hook, or a method set on an instance, changes what calling any of them does."""
     registry = torch.nn.modules.module
-    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks) or any(
-        state["_forward_hooks"] or state["_forward_pre_hooks"] or not state.keys().isdisjoint(_METHODS)
-        for state in map(vars, modules)
-    )
+    for state in map(vars, modules):
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or not state.keys().isdisjoint(_METHODS):
+            return True
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
 
 
 def is_compiled(model: Any) -> bool:

@@ -68,6 +68,11 @@ def test_a_new_length_needs_no_new_binary():
     assert [name for name, count in counts.items() if count != 1] == []
 
 
+def test_a_launch_calls_tritons_launcher_as_triton_does():
+    done = _run(TESTS / "launcher_arguments.py")
+    assert done.returncode == 0, done.stderr
+
+
 def test_each_rule_fails_a_faulty_kernel():
     arguments = ("--op", "examples", "--arch", "gfx1100", "--dtype", "float16", "--jobs", "1")
     status, report = _json(TESTS / "faulty_kernels.py", *arguments)

@@ -4,8 +4,8 @@ The patch sits below a layer's `forward`, so casting, offloading, LoRAs, causal 
 A result is laid out as torch would lay it out, unless the caller is known to take channels last.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import pairwise
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ...dispatch.backend import takes
-from ...dispatch.decide import NothingWorks, decision_for
+from ...dispatch.decide import NothingWorks, decision_for, run
 from ...dispatch.op import Call
 from ...dispatch.ops.conv import CONV, torch_convolutions
 from ...dispatch.scope import current_scope
@@ -32,13 +32,17 @@ any_layout: ContextVar[bool] = ContextVar("amd_kernels_any_layout", default=Fals
 _fused: ContextVar[Call | None] = ContextVar("amd_kernels_fused", default=None)
 
 
-@contextmanager
-def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class holding:
+    """Sets a context variable inside a `with`. A generator would take several times as long, around every layer."""
+
+    def __init__(self, variable: ContextVar[Any], value: Any) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._token)
 
 
 def channels_last_after(x: Tensor) -> bool:
@@ -101,11 +105,11 @@ def _conv_forward(
         and (fused or (is_inference(x) and reaches_us(layer) and not stays_with_miopen(x)))
     ):
         call = _call(layer, x, args[1], args[2], kwargs.get("autopad"))
-        call |= fused or {"channels_last": channels_last_after(x)}
-        call["miopen"] = miopen
-        with suppress(*() if fused else (NothingWorks,)):
-            decision = decision_for(CONV, call)
-            if fused or decision.implementation in CONV.plans:
+        if fused:
+            return run(CONV, call | fused | {"miopen": miopen})
+        call |= {"channels_last": channels_last_after(x), "miopen": miopen}
+        with suppress(NothingWorks):
+            if (decision := decision_for(CONV, call)).implementation in CONV.plans:
                 return decision.run(**call)
         del call
     elif fused:

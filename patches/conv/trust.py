@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...dispatch.backend import takes
 from ...dispatch.candidates import plan_of
-from ...dispatch.decide import log_once, ranking
+from ...dispatch.decide import log_once, ours_leads
 from ...dispatch.op import Op
 from ...dispatch.ops.conv import CONV, torch_convolutions
 from ...dispatch.sample import Sample
@@ -69,9 +69,7 @@ def _can_plan(op: Op, gpu: Gpu, dtype: torch.dtype) -> bool:
 def runs_on_ours(op: Op, x: Tensor) -> bool:
     """For large layers. It may wait for the self-test."""
     gpu = gpu_of(x.device)
-    return bool(
-        gpu and _can_plan(op, gpu, x.dtype) and ranking(op, gpu, x.dtype, MEDIUM_ROWS + 1).names[:1] == ("triton",)
-    )
+    return gpu is not None and _can_plan(op, gpu, x.dtype) and ours_leads(op, x, MEDIUM_ROWS + 1)
 
 
 def is_wanted(x: Any) -> bool:
@@ -90,7 +88,7 @@ def is_allowed(x: Any) -> bool:
 def objection(model: nn.Module) -> str | None:
     """Why the model's layers are not just ComfyUI's own, as we know them."""
     layers: list[Any] = [model]
-    kinds = set()
+    kinds, restated = set(), []
     for layer in layers:
         kind, state = type(layer), vars(layer)
         if "in_features" in state:  # a linear is only called, so it may be anyone's
@@ -99,13 +97,12 @@ def objection(model: nn.Module) -> str | None:
             if kind not in _KNOWN or not is_stock(kind.forward) or ("padding_mode" in state and not reaches_us(layer)):
                 return f"a {kind.__name__} is not as we know it"
             kinds.add(kind)
-        if is_hooked((layer,)):
-            return "a layer is hooked or wrapped"
+        restated.append(layer)
         if state["_modules"]:
-            layers += filter(lambda part: part is not None, state["_modules"].values())
+            layers += [part for part in state["_modules"].values() if part is not None]
         elif _is_altered(kind, state):
             return f"a {kind.__name__} has unusual settings, as for seamless tiling or for training"
-    return None
+    return "a layer is hooked or wrapped" if is_hooked(restated) else None
 
 
 def _is_altered(kind: type, state: dict[str, Any]) -> bool:

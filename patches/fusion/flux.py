@@ -3,15 +3,13 @@
 from functools import cache
 from typing import Any
 
-import comfy.ops
 import torch
 from comfy.ldm.flux import layers, math
 from torch import Tensor, nn
 
 from ...kernels.plan import Declined
-from ...kernels.problems import FLOATS
 from ..attention import attend
-from ..borrow import is_resident
+from ..borrow import Vectors
 from .steps import Heads, Input, add_gated, project, shared_eps
 from .trust import Recipe, require_plain_call
 
@@ -46,12 +44,8 @@ def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _gain(norm: Any, x: Tensor) -> Tensor:
-    if is_resident(norm, norm.weight, x) and norm.weight.dtype in FLOATS and not norm.weight_function:
-        return norm.weight
-    weight, bias, lease = comfy.ops.cast_bias_weight(norm, x, offloadable=True)
-    gain = weight.clone()  # the next loan may reuse its memory
-    comfy.ops.uncast_bias_weight(norm, weight, bias, lease)
-    return gain
+    with Vectors(norm, x) as (gain, _):
+        return gain if gain is norm.weight else gain.clone()  # the next loan may reuse its memory
 
 
 def _heads(block: Any, x: Tensor, tokens: int, pe: Tensor) -> Heads:

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import ref
 
 import comfy.ops
-import torch
 from torch import Tensor, nn
 
-from ...dispatch.decide import NothingWorks, decision_for, ranking, run
+from ...dispatch.decide import NothingWorks, decision_for, ours_leads, run
 from ...dispatch.op import Call, Op
-from ...dispatch.scope import Scope, current_scope
 from ...dispatch.table import OPS
-from ...kernels.gpu import gpu_of
 from ...kernels.plan import Declined
+from ..attention import by_head
 from ..borrow import borrow, is_plain_linear
 
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
@@ -68,20 +65,11 @@ class _Layer(NamedTuple):
     sliceable: bool = False
 
 
-@lru_cache(maxsize=64)
-def _ours_won(scope: ref[Scope], names: tuple[str, ...], device: torch.device, dtype: torch.dtype, rows: int) -> bool:
-    gpu = gpu_of(device)
-    ops = [OPS[name] for name in names]
-    return gpu is not None and all(
-        next(iter(ranking(op, gpu, dtype, rows, scope()).names), 0) in op.plans for op in ops
-    )
-
-
 def _fused_product(op: Op, call: Call, rows: Input) -> Callable[..., Tensor] | None:
     name, stored = _PRODUCTS.get(op.name, ("", ()))
     if not name or call.get("correction") is not None:
         return None
-    if not _ours_won(ref(current_scope()), (op.name, name), rows.like.device, rows.like.dtype, rows.count):
+    if not (ours_leads(op, rows.like, rows.count) and ours_leads(OPS[name], rows.like, rows.count)):
         return None
     codes, row_scales = rows.codes(call["convrot_groupsize"] * call.get("convrot", True))
     arguments = {argument: call[argument] for argument in (*stored, "bias")}
@@ -163,8 +151,9 @@ class Heads:
         """Norms and rotates [batch, tokens, width] projections into place."""
         start, count = self._filled, qkv[0].shape[1]
         self._filled += count
-        q, k, v = (x.unflatten(2, (-1, self.q.shape[3])).transpose(1, 2) for x in qkv)
-        freqs, q_out, k_out, v_out = (x.narrow(2, start, count) for x in (self._freqs, self.q, self.k, self.v))
+        q, k, v = (by_head(x, self.q.shape[3]) for x in qkv)
+        whole = self._freqs, self.q, self.k, self.v
+        freqs, q_out, k_out, v_out = whole if count == self.q.shape[2] else (x.narrow(2, start, count) for x in whole)
         run_step(
             "fused_rope", q=q, k=k, v=v, freqs_cis=freqs, q_scale=gains[0], k_scale=gains[1], eps=eps,
             q_out=q_out, k_out=k_out, v_out=v_out,
