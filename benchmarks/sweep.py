@@ -13,7 +13,7 @@ from ..selftest.display import progress
 from .choices import difference, in_turns, pack, stock, stock_backends
 from .comfyui import import_comfyui
 
-STEPS = 4
+STEPS = 8  # as in the templates; a job of more pixels takes 3
 SHALLOW: dict[str, dict[str, int]] = {"krea2": {"layers": 4}, "flux": {"depth": 2, "depth_single_blocks": 4}}
 SIZES: tuple[dict[str, Any], ...] = (
     {"width": 256, "height": 256, "tokens": 1},
@@ -92,7 +92,8 @@ def measure_group(name: str, format: str, how: str, jobs: tuple[dict[str, Any], 
         return done, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     for sizes in jobs:
-        job = Job(**sizes, steps=STEPS)
+        job = Job(**sizes)
+        job = job._replace(steps=STEPS if job.width * job.height * job.batch * max(job.frames, 1) <= 2**20 else 3)
         prompt = (
             models.conditioning(model, job.tokens) if name in SHALLOW else other_models.conditioning(name, job.tokens)
         )

@@ -18,7 +18,7 @@ import torch
 from comfy_kitchen import BackendError, registry
 from torch import Tensor
 
-from ..kernels.gpu import Gpu
+from ..kernels.gpu import Gpu, triton_version
 from ..kernels.plan import Declined, Plan
 from ..kernels.problems import Problem
 from .op import Call, Op
@@ -37,12 +37,10 @@ _uncompilable: dict[Hashable, str] = {}
 def triton_fault() -> str | None:
     """Why Triton cannot be used, if it cannot."""
     try:
-        import triton.language
-
-        version = tuple(int(part) for part in triton.__version__.split(".")[:2])
+        version = triton_version()
     except Exception as error:  # a broken install raises whatever its loader does
         return f"Triton does not load ({type(error).__name__}: {error})"
-    return f"Triton {triton.__version__} is older than 3.4" if version < (3, 4) else None
+    return f"Triton {version[0]}.{version[1]} is older than 3.4" if version < (3, 4) else None
 
 
 def names_of(op: Op) -> tuple[str, ...]:

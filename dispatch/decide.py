@@ -96,10 +96,23 @@ def decide(op: Op, call: Call, scope: Scope) -> Decision:
         dtype, rows = problem_of(op, call).workload()
     except Declined as refusal:
         return _without_ours(op, call, scope, refusal)
-    if kernel == "auto" and _signature(op, call) not in _planned:
-        with suppress(Declined):  # only for its checks: a native kernel would read past the end of a misfit
-            plan_of(op, next(iter(op.plans)), gpu, call)
+    if kernel == "auto":
+        _check_shapes(op, gpu, call)
     return _first_willing(op, call, kernel, ranking(op, gpu, dtype, rows, scope))
+
+
+def _runners(signature: Hashable) -> dict[Hashable, Runner]:
+    if len(_planned) >= MOST_DECISIONS:
+        _planned.clear()
+    return _planned.setdefault(signature, {})
+
+
+def _check_shapes(op: Op, gpu: Gpu, call: Call) -> None:
+    """Plans a call, once, only for the plan's checks: a native kernel would read past the end of a misfit."""
+    if (signature := _signature(op, call)) not in _planned:
+        with suppress(Declined):
+            plan_of(op, next(iter(op.plans)), gpu, call)
+        _runners(signature)
 
 
 def ranking(op: Op, gpu: Gpu, dtype: torch.dtype, rows: int, scope: Scope | None = None) -> Ranking:
@@ -165,10 +178,8 @@ def _bind(op: Op, name: str, call: Call, risky: bool) -> Runner:
     signature, key = _signature(op, call), (name, gpu, risky)
     runner = _planned.get(signature, {}).get(key)
     if runner is None:
-        if len(_planned) >= MOST_DECISIONS:
-            _planned.clear()
         runner = bind(op, name, gpu, call, risky)
-        _planned.setdefault(signature, {})[key] = runner
+        _runners(signature)[key] = runner
     return runner
 
 

@@ -40,6 +40,7 @@ class Op:
     # Raises for a call that is invalid in ways that shapes and strides do not show, whoever runs it.
     guard: Callable[[Call], None] | None = None
     eager_needs_int_mm: bool = False
+    stock_levels: int = 0  # that stock's kernels round the rows to, if they are coarser than ours by design
     # Error allowed on top of the accuracy rule, relative to the result's RMS.
     tolerance: float = 0.0
 

@@ -59,7 +59,7 @@ class Verdict:
         """For `triton`: our plans that have not failed, tested or not."""
         times = self._times(size)
         ours = [name for name in self.op.plans if name not in self.failures]
-        ours.sort(key=lambda name: name != self.op.preferred.get(size))
+        ours.sort(key=lambda name: name != self._usual_plan(size))
         if not self.untested:
             ours.sort(key=lambda name: times.get(name, (math.inf,)))
         return Ranking((*ours, *self.fallbacks()), reason if ours else self._why_not_ours())
@@ -73,7 +73,9 @@ class Verdict:
 
         def handicapped(name: str) -> float:
             seconds, noise = times[name]
-            return seconds * (1 + max(LEAST_WIN, noise + rival_noise)) if name in self.op.plans else seconds
+            # A plan other than the usual one must clearly beat that too: a tie here can be a loss at other shapes.
+            hurdles = (name in self.op.plans) * (1 + (name != self._usual_plan(size)))
+            return seconds * (1 + max(LEAST_WIN, noise + rival_noise)) ** hurdles
 
         timed = sorted(times, key=handicapped)
         names = (*timed, *(name for name in stock if name not in times))
@@ -84,6 +86,9 @@ class Verdict:
         if any(name in self.op.plans for name in timed):
             return Ranking(names, "ours is not clearly faster", speedup)
         return Ranking(names, self._why_not_ours(), speedup)
+
+    def _usual_plan(self, size: str) -> str:
+        return self.op.preferred.get(size) or next(iter(self.op.plans))
 
     def _times(self, size: str) -> dict[str, tuple[float, ...]]:
         """Of those that passed. For an op with no case of this size, the nearest size stands in."""

@@ -1,22 +1,32 @@
-"""Attention without the score matrix: a tile of queries sweeps the keys, keeping a running maximum and sum.
+"""Attention without the score matrix: a tile of queries sweeps the keys, summing `2^(score - top) * v`.
+
+Any `top` gives the same quotient, unless a sum overflows. The usual one is the highest score so far, at the price of
+rescaling every sum for each tile of keys. bf16 has fp32's range, so there `top` is fixed from the first keys. A row
+that does overflow is stored as NaN, and a second launch mends such tiles in the usual way. One kernel with both sweeps
+would take more registers than either.
 
 Inputs are [batch, heads, tokens, channels] with any strides but the last, which is 1. The result lies token by token,
-as the projection after it wants. Scores and sums are fp32; the weights are rounded to v's type for the second product.
+as the projection after it wants. Scores and sums are fp32; the weights are cut to v's type for the second product.
 """
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .gpu import Gpu
-from .numerics import dot, index, narrow, store
+from .numerics import cut, dot, index, load, store, truncate
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Attention
 from .strides import common_unit, steps
+from .tuning import size_class
 
 WIDEST_HEAD = 256
+# A fixed top lies this many octaves above the first keys' highest score. Later scores then have 140 of room above it.
+HEADROOM = tl.constexpr(40.0)
+LARGEST_SUM = tl.constexpr(2.0**100)
 
 
 @triton.jit
@@ -32,47 +42,56 @@ def _load_tokens(ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK
 
 
 @triton.jit
-def _absorb(
-    q: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, live: tl.tensor, scale: tl.tensor,
-    acc: tl.tensor, total: tl.tensor, top: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds one tile of keys. `live` is None for a whole one."""
+def _scores(
+    q: tl.tensor, k_ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """For one tile of keys. `live` is None for a whole one."""
     k = _load_tokens(k_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
     scores = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
-    if live is not None:
-        scores = tl.where(live[None, :], scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    fade = tl.exp2(top - new_top)
+    return scores if live is None else tl.where(live[None, :], scores, float("-inf"))
+
+
+@triton.jit
+def _absorb(
+    q: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, live: tl.tensor, scale: tl.tensor,
+    acc: tl.tensor, total: tl.tensor, top: tl.tensor, TOP: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK)
+    if TOP == "rising":
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        fade = tl.exp2(top - new_top)
+        acc, total, top = acc * fade[:, None], total * fade, new_top
+    weights = tl.exp2(scores * scale - top[:, None])
     v = _load_tokens(v_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
-    return dot(narrow(weights, v.dtype), v, acc * fade[:, None]), total * fade + tl.sum(weights, 1), new_top
+    if v.dtype == tl.bfloat16:
+        weights = truncate(weights)  # its bias is the same in the total, and so cancels
+    return dot(cut(weights, v.dtype), v, acc), total + tl.sum(weights, 1), top
 
 
 # All that changes with the length. Strides come in `UNIT`s, which is how Triton learns their alignment.
-_UNSPECIALISED = [
-    "first_program",
-    "heads",
-    "group",
-    "queries",
-    "keys",
-    *(f"stride_{x}{a}" for x in "qkv" for a in "bht"),
-]
+_UNSPECIALISED = ["first_program", "mend", "heads", "group", "queries", "keys"]
+_UNSPECIALISED += [f"stride_{x}{axis}" for x in "qkv" for axis in "bht"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def attention_kernel(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
-    first_program: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor, first_program: tl.tensor,
+    mend: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
     stride_qb: tl.tensor, stride_qh: tl.tensor, stride_qt: tl.tensor,
     stride_kb: tl.tensor, stride_kh: tl.tensor, stride_kt: tl.tensor,
     stride_vb: tl.tensor, stride_vh: tl.tensor, stride_vt: tl.tensor,
-    UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    WIDE: tl.constexpr,
+    TOP: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     program = index(first_program + tl.program_id(0), WIDE)
     tiles = tl.cdiv(queries, M)
     batch, head = program // tiles // heads, program // tiles % heads
     query = program % tiles * M + tl.arange(0, M)[:, None]
+    out_ptr += (batch * queries * heads + head) * CHANNELS
+    if TOP == "rising":
+        earlier = load(out_ptr + query * heads * CHANNELS, (query < queries) & (mend != 0))
+        if tl.max(tl.where(earlier == earlier, 0, 1)) < mend:
+            return
     q_ptrs = q_ptr + (batch * stride_qb + head * stride_qh + query * stride_qt) * UNIT
     q = _load_tokens(q_ptrs, query < queries, CHANNELS, BLOCK)
     k_ptr += (batch * stride_kb + head // group * stride_kh) * UNIT
@@ -80,22 +99,27 @@ def attention_kernel(
 
     acc = tl.zeros((M, BLOCK), tl.float32)
     total = tl.zeros((M,), tl.float32)
-    top = tl.full((M,), float("-inf"), tl.float32)
     key = index(tl.arange(0, N), WIDE)
     k_offsets, v_offsets = key[:, None] * stride_kt * UNIT, key[:, None] * stride_vt * UNIT
+    if TOP == "fixed":
+        top = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK), 1) * scale + HEADROOM
+    else:
+        top = tl.full((M,), float("-inf"), tl.float32)
     for _ in range(keys // N):
         acc, total, top = _absorb(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, top, CHANNELS, BLOCK
+            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, top, TOP, CHANNELS, BLOCK
         )
         k_ptr += N * index(stride_kt, WIDE) * UNIT
         v_ptr += N * index(stride_vt, WIDE) * UNIT
     if keys % N != 0:
         acc, total, top = _absorb(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, key < keys % N, scale, acc, total, top, CHANNELS, BLOCK
+            q, k_ptr + k_offsets, v_ptr + v_offsets, key < keys % N, scale, acc, total, top, TOP, CHANNELS, BLOCK
         )
+    if TOP == "fixed":
+        total = tl.where(total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM, total, float("nan"))
 
     channel = tl.arange(0, BLOCK)[None, :]
-    out_ptrs = out_ptr + ((batch * queries + query) * heads + head) * CHANNELS + channel
+    out_ptrs = out_ptr + query * heads * CHANNELS + channel
     store(out_ptrs, acc * (1.0 / total)[:, None], (query < queries) & (channel < CHANNELS))
 
 
@@ -129,6 +153,7 @@ class AttentionPlan(Plan):
             for name, x in zip("qkv", p[:3], strict=True)
             for axis, stride in zip("bht", steps(x), strict=False)
         }
+        fixed = p.q.dtype == torch.bfloat16 and size_class(p.workload()[1]) == "large"  # worth the second launch
         self.launches = [
             Launch(
                 gpu, attention_kernel, batch * heads * cdiv(queries, tile.m), (p.q, p.k, p.v, self._out),
@@ -136,10 +161,13 @@ class AttentionPlan(Plan):
                 at_once=cdiv(gpu.tuning.launch_work, 4 * tile.m * keys * block),  # two products, at half a GEMM's rate
                 **strides, heads=heads, group=heads // p.k.shape[1], queries=queries, keys=keys,
                 scale=p.scale * math.log2(math.e), UNIT=unit, CHANNELS=channels, BLOCK=block, M=tile.m, N=tile.n,
+                TOP=top, mend=int(fixed),
             )
+            for top in ("fixed", "rising")[not fixed :]
         ]  # fmt: skip
 
     def __call__(self, p: Attention) -> Tensor:
         out = allocate(self._out, p.q.device)
-        self.launches[0](p.q, p.k, p.v, out)
+        for launch in self.launches:
+            launch(p.q, p.k, p.v, out)
         return out

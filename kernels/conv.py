@@ -2,11 +2,8 @@
 
     out[pixel, n] = residual + bias[n] + sum over (tap, c) of x[pixel + tap, c] * weight[n, tap, c]
 
-x has its channels last, or is first copied so. The weight is borrowed, and so is reordered on every call. Sums are
-fp32, and the only rounding is the store's.
-
-A 3x3 kernel on an image upsampled 2x2 meets only 2x2 different pixels. Each of the four positions in a repeated
-pixel is therefore a 2x2 convolution of the small image, with its own sums of weights, rounded once: 4/9 of the work.
+x has its channels last, or is first copied so. `conv_weights.py` orders the weight, and folds an upsampling into it.
+Sums are fp32, and the only rounding is the store's.
 """
 
 import math
@@ -17,22 +14,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .conv_layout import address, aligned, blank_image, layout_of, pieces, strides
+from .conv_layout import address, blank_image, layout_of, pieces, strides
 from .conv_norm import NormPlan
 from .conv_problems import Conv, Norm
 from .conv_tiles import conv_tile, programs_at_once
+from .conv_weights import ReorderPlan
 from .gemm import tile_of
 from .gpu import Gpu
-from .numerics import cut, dot, index, load, store
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
+from .numerics import cut, dot, index, load, store, truncate
+from .plan import Declined, Launch, Plan, allocate, cdiv, require_floats
 from .strides import broadcast, vector_stride
 
 
 @triton.jit
 def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Three bf16 tiles that add up to an fp32 one. Cutting bits off is exact, and cheaper on AMD than rounding."""
-    high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-    middle = ((x - high).to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    high = truncate(x)
+    middle = truncate(x - high)
     return cut(x, tl.bfloat16), cut(middle, tl.bfloat16), cut(x - high - middle, tl.bfloat16)
 
 
@@ -179,16 +177,6 @@ def _out_shape(p: Conv) -> tuple[int, ...]:
     return (len(p.x), len(p.weight), *sizes)
 
 
-def _fold(weight: Tensor) -> Tensor:
-    """[outputs, channels, 3, 3] to [2, 2, outputs, 2, 2, channels]: a 2x2 kernel for each place in a repeated pixel."""
-    folded = weight.permute(2, 3, 0, 1).float()
-    for axis in (0, 1):
-        first, middle, last = folded.unbind(axis)
-        folded = torch.stack([first, middle + last, first + middle, last], axis)
-    folded = folded.view(2, 2, 2, 2, *weight.shape[:2]).permute(0, 2, 4, 1, 3, 5)
-    return folded.to(weight.dtype, memory_format=torch.contiguous_format, copy=True)
-
-
 def _per_axis(name: str, values: tuple[int, ...], missing: int = 1) -> dict[str, int]:
     axes = "TYX" if name.isupper() else "tyx"
     return {f"{name}_{axis}": value for axis, value in zip(axes, (missing, *values)[-3:], strict=True)}
@@ -217,7 +205,7 @@ class ConvPlan(Plan):
         self._relay = None if layout and layout[1:] == (1, channels) else NormPlan(gpu, Norm(p.x))
         whole_x = self._relay.out if self._relay else p.x
         whole_residual = None if p.residual is None else broadcast("the residual", p.residual, self.out.shape)
-        weight = blank((up * up * outputs, depth), p.x.dtype)
+        self._reorder = ReorderPlan(gpu, p.weight, p.upsample)
         pads = _per_axis("pad", tuple(before for before, _ in p.padding), 0)
 
         # A video's frames lie too far apart to be cut into bands of lines.
@@ -237,7 +225,7 @@ class ConvPlan(Plan):
             self._convolve.append(
                 Launch(
                     gpu, conv_kernel, cdiv(rows, tile.m) * cdiv(outputs, tile.n + tile.tail) * up * up,
-                    (x, weight, p.bias, residual, out),
+                    (x, self._reorder.out, p.bias, residual, out),
                     warps=tile.warps, stages=tile.stages,
                     at_once=programs_at_once(gpu, x.dtype, tile.m * (tile.n + tile.tail) * depth),
                     rows=rows, frames=frames, height=height, width=width,
@@ -248,11 +236,11 @@ class ConvPlan(Plan):
                     M=tile.m, N=tile.n, TAIL=tile.tail, K=tile.k, SPLIT=splits(gpu, x.dtype),
                 )
             )  # fmt: skip
-        self.launches = [*(self._relay.launches if self._relay else ()), *self._convolve]
+        self.launches = [*(self._relay.launches if self._relay else ()), *self._reorder.launches, *self._convolve]
 
     def __call__(self, p: Conv) -> Tensor:
         whole = self._relay(Norm(p.x)) if self._relay else p.x, p.residual, allocate(self.out, p.x.device)
-        weight = aligned(_fold(p.weight) if p.upsample else p.weight.movedim(1, -1))
+        weight = self._reorder(p.weight)
         for launch, where in zip(self._convolve, self._cuts, strict=True):
             x, residual, out = whole if len(self._cuts) == 1 else _cut(*whole, *where)
             launch(x, weight, p.bias, residual, out)

@@ -36,14 +36,21 @@ class Layout(NamedTuple):
     pixel: int
 
 
-def layout_of(x: Tensor) -> Layout | None:
-    """The arguments of `address`, or None for strides that it cannot follow."""
+def pixel_stride(x: Tensor, alone: int = 0) -> int | None:
+    """None unless the pixels, or a weight's taps, lie at even steps. `alone` is for a single one."""
     axes = [(size, stride) for size, stride in zip(x.shape[2:], x.stride()[2:], strict=True) if size > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
         return None
+    return axes[-1][1] if axes else alone
+
+
+def layout_of(x: Tensor) -> Layout | None:
+    """The arguments of `address`, or None for strides that it cannot follow."""
     channels = x.shape[1]
     image, channel = x.stride(0) * (len(x) > 1), x.stride(1) if channels > 1 else 1
-    pixel = axes[-1][1] if axes else channels if channel == 1 else 1
+    pixel = pixel_stride(x, channels if channel == 1 else 1)
+    if pixel is None:
+        return None
     if pixel <= 1:
         return Layout(image, channel, pixel)
     return Layout(image // pixel, 1, pixel) if channel == 1 and image % pixel == 0 else None

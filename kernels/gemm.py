@@ -97,10 +97,11 @@ def gemm_kernel(
         y *= 256.0
     if bias_ptr is not None:
         y += load(bias_ptr + n * STRIDE_BIAS, exists)
-    if gate_ptr is not None:
+    if SWIGLU:
+        y = activate(load(out_ptr + m * outputs + n, live & exists), y, "swiglu")  # the result takes the gate's place
+    elif gate_ptr is not None:
         gate_ptr += gate_offset + row_start(span_start if ONE_GATE else m, inner, stride_gate_outer, stride_gate_inner)
-        gate = load(gate_ptr + n * STRIDE_GATE, exists if ONE_GATE else live & exists)
-        y = activate(gate, y, "swiglu") if SWIGLU else gate * y
+        y *= load(gate_ptr + n * STRIDE_GATE, exists if ONE_GATE else live & exists)
     if residual_ptr is not None:
         residual_ptr += row_start(m, inner, stride_residual_outer, stride_residual_inner)
         y += load(residual_ptr + n * STRIDE_RESIDUAL, live & exists)

@@ -11,6 +11,13 @@ from .tuning import Tuning, tuning_for
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def triton_version() -> tuple[int, ...]:
+    """Major and minor. This imports Triton, and so raises whatever a broken install does."""
+    import triton.language
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 @dataclass(frozen=True)
 class Gpu:
     device: torch.device

@@ -1,10 +1,8 @@
 """A linear layer: the row kernel if the input needs one, then a product with the stored or the expanded weight."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from .decode import DecodePlan
@@ -15,7 +13,6 @@ from .plan import Declined, Plan, require_floats
 from .problems import Decode, Linear, Rows, Weight
 from .rows import RowsPlan
 from .strides import vector_stride
-from .tuning import size_class
 
 
 class _Input:
@@ -56,25 +53,6 @@ class DirectPlan(Plan):
     def __call__(self, p: Linear) -> Tensor:
         a, row_scales = self._input(p)
         return self._product.multiply(p, a, row_scales, p.weight)
-
-
-class SecondTilePlan(DirectPlan):
-    """For the self-test to set beside the usual tile: which is fastest depends on the card and on the Triton."""
-
-    choice = 0
-
-    def __init__(self, gpu: Gpu, p: Linear) -> None:
-        tuning = gpu.tuning
-        version = tuple(map(int, triton.__version__.split(".")[:2]))
-        others = [tile for tile in tuning.other_int8 if tile.since <= version]
-        if len(others) <= self.choice or size_class(p.workload()[1]) != "large":
-            raise Declined("there is no such tile for this GPU, Triton and size")
-        tiles = tuning.int8._replace(large=others[self.choice])
-        super().__init__(replace(gpu, tuning=tuning._replace(int8=tiles)), p)
-
-
-class ThirdTilePlan(SecondTilePlan):
-    choice = 1
 
 
 class ExpandedPlan(Plan):

@@ -47,6 +47,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def truncate(x: tl.tensor) -> tl.tensor:
+    """fp32 with only the bits that bf16 holds."""
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def cut(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`narrow` for values that are exact in the type. RDNA3 rounds to bf16 in software, at five instructions each."""
     if dtype == tl.bfloat16:

@@ -88,7 +88,8 @@ class Launch:
         self.compiled: Any = None
         self._index = gpu.device.index if gpu.device.type == "cuda" else None
         self._pointers = [None if tensor is None else _Pointer(tensor) for tensor in tensors]
-        self._options = {"num_warps": warps, "num_stages": stages}
+        # Fused multiply-adds are asked for by name: Triton 3.9 announces the end of that default.
+        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         if waves_per_eu and gpu.amd:
             self._options["waves_per_eu"] = waves_per_eu
         values["WIDE"] = any(pointer and pointer.ptr_range() >= 2**31 for pointer in self._pointers)

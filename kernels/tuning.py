@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     # gfx11 stores a WMMA result 16 bits at a time, unless a transpose regroups it through shared memory first.
     regroup: bool = False
     unroll: int = 1  # a loop without `tl.dot` is not pipelined, so this is what keeps several loads in flight
-    since: tuple[int, int] = (3, 4)  # for `other_int8`: an older Triton spills inside its loop
+    since: tuple[int, int] = (3, 4)  # for a tile among the `other`s: an older Triton spills inside its loop
 
 
 class Tiles(NamedTuple):
@@ -72,6 +72,7 @@ class Tuning(NamedTuple):
     other_int8: tuple[Tile, ...] = ()  # for large products, the self-test times the first two that Triton suits
     packed: Tiles = Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 32, 32, 4, 1), Tile(64, 32, 32, 4, 1))
     attention: Tile = Tile(32, 16, 0, 8, 1)  # queries by keys, for heads of up to 128 channels
+    other_attention: tuple[Tile, ...] = ()
     conv: tuple[ConvTile, ...] = (ConvTile(64, 64, 0, 32, 4), ConvTile(64, 32, 0, 32, 4))  # fastest first
     conv_fp32: ConvTile = ConvTile(64, 32, 0, 16, 4)
     vae_attention: Tile = Tile(64, 64, 32, 4, 1)
@@ -106,6 +107,7 @@ RDNA4 = Tuning(
     other_int8=(Tile(128, 128, 64, 4, since=(3, 6)), Tile(128, 256, 64, 8, since=(3, 6))),
     packed=Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 64, 32, 4, 1), Tile(128, 64, 32, 4, 1)),
     attention=Tile(128, 32, 0, 8, 1),
+    other_attention=(Tile(64, 32, 0, 4, 1, since=(3, 6)), Tile(128, 32, 0, 8, 2, since=(3, 7))),
     conv=(ConvTile(128, 128, 0, 64, 8), *_NARROW_CONV),
     vae_attention=Tile(64, 128, 32, 8, 1),
     launch_work=2**40,
@@ -119,6 +121,7 @@ RDNA3 = RDNA4._replace(
         Tile(128, 64, 64, 4, regroup=True, since=(3, 6)),
     ),
     attention=Tile(64, 16, 0, 4, 1),
+    other_attention=(Tile(32, 16, 0, 2, 1, since=(3, 6)),),  # 32 keys at a time spill inside the loop
     conv=(ConvTile(128, 128, 0, 32, 8), *_NARROW_CONV),
 )
 RDNA3_INTEGRATED = RDNA3._replace(
@@ -149,8 +152,12 @@ NVIDIA = Tuning(
     codebook_unroll=5,
     launch_work=2**44,
 )
-# This tile takes 144 KB of shared memory.
-HOPPER = NVIDIA._replace(name="hopper", conv=(NVIDIA.conv[0], ConvTile(128, 256, 0, 64, 8, 3), *NVIDIA.conv[1:]))
+# These tiles take more shared memory than other NVIDIA cards have.
+HOPPER = NVIDIA._replace(
+    name="hopper",
+    other_attention=(Tile(128, 128, 0, 8, 3), Tile(128, 64, 0, 8, 3)),
+    conv=(NVIDIA.conv[0], ConvTile(128, 256, 0, 64, 8, 3), *NVIDIA.conv[1:]),
+)
 
 # The interpreter's time goes by the number of tiles, not by their size.
 _HUGE = Tiles(*[Tile(32, 128, 1024, 4)] * 3)

@@ -118,6 +118,12 @@ def _parameter(layer: Any, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(layer, name)
 
 
+def is_dense(layer: Any) -> bool:
+    """Whether its weight is plain floats."""
+    weight = _parameter(layer, "weight")
+    return type(weight) in PLAIN_TENSORS and weight.dtype in FLOATS
+
+
 class Vectors:
     """`with Vectors(norm, input) as (gain, bias):` lends a norm's parameters, in some float type."""
 
@@ -127,8 +133,8 @@ class Vectors:
     def __enter__(self) -> tuple[Tensor, Tensor | None]:
         layer, self._lent = self._layer, None
         gain, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
-        plain = not (layer.weight_function or layer.bias_function) and type(gain) in PLAIN_TENSORS
-        if not (plain and gain.dtype in FLOATS and _is_resident(layer, gain, bias, self._input)):
+        patched = layer.weight_function or layer.bias_function
+        if patched or not (is_dense(layer) and _is_resident(layer, gain, bias, self._input)):
             self._lent = gain, bias, _ = comfy.ops.cast_bias_weight(layer, self._input, offloadable=True)
         return gain, bias
 
@@ -188,6 +194,10 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
     weight = _parameter(layer, "weight")
     if layer.weight_function or layer.bias_function:
         return "its weight is patched on every call"
+    state = vars(layer)  # a module is slow to find that it lacks an attribute
+    product = state.get("_forward") or getattr(type(layer), "_forward", None)
+    if product and not is_stock(product):
+        return "another pack computes its product"
     if type(input) is not Tensor or input.dtype not in FLOATS:
         return "its input is not plain floats"
     if type(weight) in PLAIN_TENSORS:
@@ -201,7 +211,6 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
     if type(weight) is not QuantizedTensor or weight._layout_cls not in _PRODUCTS or not _is_canonical(weight):
         return "its weight is in a layout that we do not read"
     floats, integers = _PRODUCTS[weight._layout_cls]
-    state = vars(layer)  # a module is slow to find that it lacks an attribute
     if state.get("_full_precision_mm", True) or state.get("comfy_force_cast_weights"):
         if integers and input.dtype == weight._params.orig_dtype:
             return "whether its input is rounded to int8 depends on the version of ComfyUI"

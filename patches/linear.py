@@ -10,17 +10,17 @@ from torch import Tensor
 
 from ..dispatch.backend import takes
 from ..dispatch.decide import run
-from .borrow import borrow
+from .borrow import borrow, is_dense
 from .origin import is_stock
 from .undo import Patches
 
 
-def direct_product(layer: Any, input: Tensor) -> Tensor | None:
-    """None where the call stays with ComfyUI."""
-    if torch.compiler.is_compiling() or comfy.model_management.in_training:
+def direct_product(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
+    """None where the call stays with ComfyUI. `quantized` says that it would reach the same op, by a slower way."""
+    if torch.compiler.is_compiling() or comfy.model_management.in_training or is_dense(layer):
         return None
     loan = borrow(layer, input)
-    if isinstance(loan, str) or not loan.expands or not takes({"input": input}):
+    if isinstance(loan, str) or not (loan.expands or quantized) or not takes({"input": input}):
         return None
     if input.requires_grad or torch.is_autocast_enabled(input.device.type):
         return None
@@ -30,7 +30,8 @@ def direct_product(layer: Any, input: Tensor) -> Tensor | None:
 
 def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Every release casts the weight in this method, wherever it then dequantizes it.
-    result = direct_product(layer, input) if not torch.compiler.is_compiling() and is_stock(original) else None
+    stock = not torch.compiler.is_compiling() and is_stock(original)
+    result = direct_product(layer, input, kwargs.get("weight_only_quant") is True) if stock else None
     return original(layer, input, *args, **kwargs) if result is None else result
 
 

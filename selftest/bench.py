@@ -11,7 +11,17 @@ from ..dispatch.table import usable_ops
 from ..kernels.gpu import INTERPRETED
 from .display import BadInput, format_table, progress, show
 
-MODELS = ("step", "token", "vae", "template", "sweep", "op_sweep", "leaks", "triton_backend")  # modules of `benchmarks`
+MODELS = (
+    "step",
+    "token",
+    "vae",
+    "template",
+    "sweep",
+    "coder_sweep",
+    "op_sweep",
+    "leaks",
+    "triton_backend",
+)  # modules of `benchmarks`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

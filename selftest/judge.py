@@ -7,17 +7,20 @@ from ..dispatch.op import Op
 from ..kernels.problems import Encode, Linear, Problem, Rows
 
 
-def _sane(problem: Problem) -> Error:
+def _sane(problem: Problem, levels: int = 0) -> Error:
     """Well above any honest rounding of this problem, and well below garbage."""
     rows = problem.rows if isinstance(problem, Linear) else problem
-    levels = rows.levels if isinstance(rows, Rows) else 0
+    levels = levels or (rows.levels if isinstance(rows, Rows) else 0)
     rms = 0.15 if isinstance(problem, Encode) else max(0.02, 2 / levels if levels else 0)
     return Error(rms, 8 * rms, 0.0)
 
 
 def wrongness(op: Op, name: str, problem: Problem, error: Error, eager: Error | None) -> str | None:
     """Ours must meet the accuracy rule. The others need only be sane, as must ours where eager sets no bar."""
-    bar = eager if eager and name in op.plans else _sane(problem)
+    if name not in op.plans:
+        bar = _sane(problem, op.stock_levels)
+    else:
+        bar = eager if eager and not op.stock_levels else _sane(problem)
     if acceptable(error, bar, problem.workload()[0], op.tolerance):
         return None
     if error.worst == torch.inf:

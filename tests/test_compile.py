@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import triton
+
+from comfyui_amd_kernels.kernels.gpu import triton_version
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 TARGETS = ["gfx1030", "gfx1100", "gfx1103", "gfx1151", "gfx1200", "gfx1201", "gfx942"]
 UNSUPPORTED = "unsupported: eager"
-TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
+TRITON = triton_version()
 
 
 def _run(*arguments):

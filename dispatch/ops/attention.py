@@ -5,6 +5,7 @@ chunks of queries, which beat its fp32 math fallback.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,13 @@ def _call(s: Sample, queries: int, heads: tuple[int, int], channels: int = 128, 
     return {"q": s.normal(batch, queries, heads[0], channels).transpose(1, 2), "k": k, "v": v}
 
 
+def _late_peak(s: Sample, **sizes: Any) -> Call:
+    """For every other query, the last key scores far above the rest."""
+    call = _call(s, **sizes)
+    call["q"][:, :, ::2, 0], call["k"][:, :, -1, 0] = 8, 256
+    return call
+
+
 _CASES = (
     case("12 tokens", _call, "time", queries=12, heads=(4, 4), batch=3),
     case("301 tokens", _call, "time", queries=301, heads=(24, 24)),
@@ -63,6 +71,7 @@ _CASES = (
     case("2101 tokens", _call, "time", queries=2101, heads=(8, 2)),
     case("cross-attention, heads of 64", _call, queries=1024, keys=77, heads=(4, 4), channels=64, batch=2),
     case("heads of 160", _call, queries=301, heads=(2, 2), channels=160),
+    case("a late, high score", _late_peak, queries=801, heads=(2, 1)),
     case("Krea2", _call, "bench", queries=KREA2_TOKENS, heads=(48, 12)),
     case("Flux", _call, "bench", queries=KREA2_TOKENS, heads=(24, 24)),
     case("SDXL", _call, "bench", queries=4096, heads=(10, 10), channels=64, batch=2),
@@ -74,7 +83,11 @@ OPS = (
         "attention",
         "attention",
         attention,
-        {"triton": "attention.AttentionPlan"},
+        {
+            "triton": "attention.AttentionPlan",
+            "triton-tile2": "other_tiles.SecondAttention",
+            "triton-tile3": "other_tiles.ThirdAttention",
+        },
         _CASES,
         stock=_stock,
         other_peers=("flash", "math"),

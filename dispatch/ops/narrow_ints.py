@@ -178,6 +178,7 @@ OPS = (
         DIRECT_OR_EXPANDED,
         linear_cases(_w4a4_linear_call),
         EXPAND_FOR_MANY_ROWS,
+        stock_levels=7,
     ),
     Op(
         "dequantize_convrot_w4a4_weight",

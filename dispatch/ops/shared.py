@@ -16,7 +16,7 @@ ROWS = {"triton": "rows.RowsPlan"}
 ENCODE = {"triton": "encode.EncodePlan"}
 DECODE = {"triton": "decode.DecodePlan"}
 DIRECT = {"triton": "linear.DirectPlan"}
-ANY_TILE = DIRECT | {"triton-tile2": "linear.SecondTilePlan", "triton-tile3": "linear.ThirdTilePlan"}
+ANY_TILE = DIRECT | {"triton-tile2": "other_tiles.SecondProduct", "triton-tile3": "other_tiles.ThirdProduct"}
 DIRECT_OR_EXPANDED = DIRECT | {"triton-expanded": "linear.ExpandedPlan"}
 EXPAND_FOR_MANY_ROWS = {"medium": "triton-expanded", "large": "triton-expanded"}
 

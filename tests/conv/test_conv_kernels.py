@@ -9,6 +9,7 @@ from comfyui_amd_kernels.dispatch.candidates import plan_of
 from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels import conv_attention, conv_layout, conv_tiles
+from comfyui_amd_kernels.kernels.conv_weights import ReorderPlan
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED, Gpu
 from comfyui_amd_kernels.kernels.tuning import DEFAULT
 from harness import (
@@ -89,6 +90,21 @@ def test_upsampling_is_folded_into_the_weights(seed):
     assert_rounded(ours("conv", **call), by_torch(call), max(torch.finfo(draw.dtype).eps, 1e-5))
 
 
+@seeds(10)
+def test_any_weight_is_reordered_exactly(seed, launches):
+    draw = Draw(seed)
+    taps = draw.pick((1, 1), (3, 3), (2, 5), (3, 3, 3), (3, 1, 1))
+    weight = draw.normal(draw.pick(1, 5, 131), draw.pick(1, 3, 130), *taps)
+    weight = draw.pick(draw.view, channels_last, lambda w: w[:, :, -1:], lambda w: w[..., 1:] if taps[-1] > 1 else w)(
+        weight
+    )
+    plan = ReorderPlan(GPU, weight, fold=False)
+    plan.compile()
+    got = plan(weight)
+    assert (got is weight) == (not launches)
+    assert torch.equal(got.movedim(1, -1).flatten(1) if got is weight else got, weight.movedim(1, -1).flatten(1))
+
+
 @pytest.mark.parametrize("tile", sorted({tile for tuning in TUNINGS for tile in tuning.conv if tile.k <= 64}), ids=str)
 def test_every_architectures_tiles_give_the_same_result(tile):
     tile = tile if tile in GPU.tuning.conv else tile._replace(stages=1)  # or it may not fit this card
@@ -158,7 +174,9 @@ def test_every_resolution_plans_the_same_binaries(op, sides):
 
 @pytest.mark.parametrize(("op", "side"), [("conv", 3072), ("vae_attention", 640)])
 def test_an_integrated_gpu_gets_short_launches(op, side):
-    for launch in launches_at(op, "gfx1103", side):
+    products = [launch for launch in launches_at(op, "gfx1103", side) if "M" in launch.kernel.arg_names]
+    assert products
+    for launch in products:
         for (programs, _, _), arguments in launch._parts:
             values = dict(zip(reversed(launch.kernel.arg_names), reversed(arguments), strict=False))
             depth = values["keys"] if launch.kernel is conv_attention.mix_kernel else values["CHANNELS"]

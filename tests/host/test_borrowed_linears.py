@@ -92,13 +92,20 @@ def test_layouts_of_a_newer_kitchen_are_left_alone(comfyui, make, device):
 
 
 @pytest.mark.parametrize(("format", "name"), [("int8", "int8_linear"), ("w4a8", "w4a8_int8_linear")])
-def test_a_loan_computes_what_the_layer_does(make, device, format, name):
-    from comfyui_amd_kernels.dispatch.decide import run
-    from comfyui_amd_kernels.patches.borrow import borrow
-
+def test_an_integer_layer_reaches_the_op_that_its_weight_would(make, device, triton, monkeypatch, format, name):
     layer, input = make(format, emulated=False), rows(device, 3, 256, dtype=torch.bfloat16)
-    with borrow(layer, input) as (op, call):
-        assert op.name == name and torch.equal(run(op, call), layer(input))
+    want = torch.nn.functional.linear(input, layer.weight, layer.bias)
+    monkeypatch.setattr(type(layer.weight), "__torch_dispatch__", pytest.fail)
+    assert torch.equal(layer(input), want)
+    assert list(triton.served) == [(name, "triton")]
+
+
+@pytest.mark.parametrize("where", [type, lambda layer: layer], ids=["class", "instance"])
+@pytest.mark.parametrize(("format", "emulated"), [("fp8", True), ("int8", False)])
+def test_another_packs_product_is_kept(make, device, monkeypatch, format, emulated, where):
+    layer, theirs = make(format, emulated=emulated), rows(device, 1, 64)
+    monkeypatch.setattr(where(layer), "_forward", lambda *arguments: theirs)
+    assert layer(rows(device, 1, 256, dtype=torch.bfloat16)) is theirs
 
 
 def test_gradients_and_autocast_are_stock(make, device, triton):

@@ -1,7 +1,12 @@
+import math
+
 import pytest
 import torch
 
-from harness import TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
+from comfyui_amd_kernels.kernels import attention, other_tiles
+from comfyui_amd_kernels.kernels.problems import Attention
+from comfyui_amd_kernels.kernels.tuning import RDNA3, RDNA4
+from harness import GPU, TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
 
 
 def _assert_attention(call, result):
@@ -13,13 +18,20 @@ def _assert_attention(call, result):
     )
 
 
+@pytest.fixture(params=["rising", "fixed"])
+def top(request, monkeypatch):
+    """Only large problems fix their top, and those are too slow for the interpreter."""
+    monkeypatch.setattr(attention, "size_class", lambda rows: "large" if request.param == "fixed" else "small")
+
+
 def _call(draw, queries=5, keys=40, channels=64):
     return {name: draw.normal(1, 2, tokens, channels) for name, tokens in (("q", queries), ("k", keys), ("v", keys))}
 
 
 @seeds(24)
-def test_any_shape_layout_and_dtype(seed):
-    draw = Draw(seed, (torch.float16, torch.bfloat16)[seed % 2])
+def test_any_shape_layout_and_dtype(seed, monkeypatch):
+    draw = Draw(seed, torch.bfloat16 if seed % 3 else torch.float16)
+    monkeypatch.setattr(attention, "size_class", lambda rows: "large" if seed % 3 == 1 else "small")
     batch, heads, group = draw.pick(1, 2), draw.pick(1, 2), draw.pick(1, 1, 3)
     queries, keys, channels = (
         draw.pick(0, 1, 17, 70, 130),
@@ -35,13 +47,49 @@ def test_any_shape_layout_and_dtype(seed):
     _assert_attention(call, planned("attention", call, gpu))
 
 
+@pytest.mark.usefixtures("top")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shift", [-30, 30])
-def test_scores_far_from_zero_neither_overflow_nor_vanish(shift):
-    call = _call(Draw(0, torch.float16))
+def test_scores_far_from_zero_neither_overflow_nor_vanish(shift, dtype):
+    call = _call(Draw(0, dtype))
     call["q"][..., 0], call["k"][..., 0] = 100, shift
     _assert_attention(call, ours("attention", **call))
 
 
+@pytest.mark.parametrize("size", [2.0**-50, 1.0, 2.0**60])
+@pytest.mark.parametrize("octaves", [-300, 30, 110, 135, 145, 175, 4000])
+def test_a_fixed_top_is_mended_wherever_later_keys_overflow_it(octaves, size, monkeypatch, launches):
+    monkeypatch.setattr(attention, "size_class", lambda rows: "large")
+    call = _call(Draw(0, torch.bfloat16), queries=70, keys=90)
+    call["q"][..., 0], call["k"][..., 0] = 0, 0
+    call["q"][0, 1, 5, 0], call["k"][:, :, 70:, 0] = 8, octaves * math.log(2)
+    call["v"] *= size
+    _assert_attention(call, ours("attention", **call))
+    assert [dict(launch.variant[3])["TOP"] for launch in launches] == ["fixed", "rising"]
+
+
+@pytest.mark.parametrize("tile", [*RDNA3.other_attention, *RDNA4.other_attention, *GPU.tuning.other_attention], ids=str)
+def test_the_other_tiles_give_the_same_result(tile, monkeypatch, launches):
+    for module in (attention, other_tiles):
+        monkeypatch.setattr(module, "size_class", lambda rows: "large")
+    call = _call(Draw(0, torch.bfloat16), queries=130, keys=150)
+    gpu = tuned(GPU.tuning, other_attention=(GPU.tuning.attention, tile._replace(since=(3, 4))))
+    _assert_attention(call, planned("attention", call, gpu, "triton-tile3"))
+    assert {("M", tile.m), ("N", tile.n)} <= set(launches[0].variant[3])
+
+
+def test_the_second_launch_leaves_sound_tiles_alone(monkeypatch):
+    monkeypatch.setattr(attention, "size_class", lambda rows: "large")
+    call = _call(Draw(0, torch.bfloat16))
+    plan = attention.AttentionPlan(GPU, Attention(**call, scale=1.0))
+    plan.compile()
+    out = call["q"].new_full((1, 5, 2, 64), 7).transpose(1, 2)
+    out[0, 1, 4] = torch.nan
+    plan.launches[1](*call.values(), out)
+    assert (out[0, 0] == 7).all() and (out[0, 1].abs() < 7).all()
+
+
+@pytest.mark.usefixtures("top")
 def test_a_nan_query_gives_a_row_of_nan():
     call = _call(Draw(0, torch.bfloat16))
     call["q"][0, 1, 3, 9] = torch.nan

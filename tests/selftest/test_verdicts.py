@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_amd_kernels.dispatch import candidates, decide, store
+from comfyui_amd_kernels.dispatch.accuracy import Error, error_of
 from comfyui_amd_kernels.dispatch.candidates import NATIVE
+from comfyui_amd_kernels.dispatch.reference import formula
 from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
 from comfyui_amd_kernels.dispatch.verdicts import OUTCOMES, SIZES, Trial, Verdict
 from comfyui_amd_kernels.kernels.gpu import Gpu
+from comfyui_amd_kernels.selftest.judge import wrongness
 
 OP = OPS["fp8_linear"]
 NAMES = ("eager", NATIVE, "triton", "triton-expanded")
@@ -37,6 +40,28 @@ def test_each_size_has_its_own_winner():
 def test_ours_must_win_by_more_than_the_noise(ours, noise, wins):
     found = verdict(passed(small=9), passed(noise, small=1), passed(noise, small=ours), Trial("skipped"))
     assert found.fastest_first("small").names[0] == ("triton" if wins else NATIVE)
+
+
+@pytest.mark.parametrize(("other", "first"), [(0.99, "triton"), (0.9, "triton-expanded")])
+def test_another_plan_must_clearly_beat_the_usual_one(other, first):
+    found = verdict(passed(small=9), passed(small=5), passed(small=1), passed(small=other))
+    assert found.fastest_first("small").names[0] == first
+
+
+@pytest.mark.every_pair
+@pytest.mark.parametrize("op", usable_ops(), ids=lambda op: op.name)
+def test_eager_is_not_blamed_for_its_own_rounding(op, device):
+    call = op.cases[0].build(Sample(device, torch.bfloat16))
+    problem = candidates.problem_of(op, call)
+    exact = formula(problem)
+    error = error_of(problem, candidates.kitchen_runner(op, "eager", call)(**call), exact)
+    assert wrongness(op, "eager", problem, error, None) is None
+
+
+def test_a_coarse_eager_does_not_lower_the_bar_for_ours(device):
+    op, coarse = OPS["convrot_w4a4_linear"], Error(0.16, 0.7, 3.0)
+    problem = candidates.problem_of(op, op.cases[0].build(Sample(device, torch.bfloat16)))
+    assert "wrong numbers" in wrongness(op, "triton", problem, coarse, coarse)
 
 
 def test_half_a_verdict_runs_what_stock_would():
