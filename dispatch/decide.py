@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ..kernels.gpu import Gpu, gpu_of
 from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS
 from ..kernels.tuning import size_class
-from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, Runner, bind, plan_of, problem_of
+from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, bind, plan_of, problem_of
 from .op import Call, Op
 from .scope import Decision, Scope, current_scope
 from .store import INTERPRETER, store_for
@@ -26,7 +26,16 @@ MOST_DECISIONS = 4096  # a scope forgets them all at this many, so that changing
 
 _VALUES = frozenset({bool, int, float, str, tuple, torch.dtype})
 
-_planned: dict[Hashable, dict[Hashable, Runner]] = {}  # by call signature
+
+class _Known(NamedTuple):
+    """What outlasts a run, for one call signature. Planning again would take longer than a VAE's whole decode."""
+
+    dtype: torch.dtype
+    rows: int
+    ours: dict[Hashable, Decision]  # by the setting and the ranking that led to it
+
+
+_known: dict[Hashable, _Known] = {}
 
 # Runs the self-test for an op and waits. Returns why it did not finish, if it did not. `selftest.service` sets it.
 self_test: Callable[[Gpu, Op, torch.dtype], str | None] | None = None
@@ -71,7 +80,7 @@ def decision_for(op: Op, call: Call) -> Decision:
     if decision is None:
         if len(scope.decisions) >= MOST_DECISIONS:
             scope.decisions.clear()
-        decision = scope.decisions[signature] = decide(op, call, scope)
+        decision = scope.decisions[signature] = decide(op, call, scope, signature)
         scope.served.setdefault((op.name, decision.implementation), decision.reason)
     return decision
 
@@ -86,33 +95,30 @@ def run(op: Op, call: Call) -> Any:
         return _without_ours(op, call, current_scope(), refusal).run(**call)
 
 
-def decide(op: Op, call: Call, scope: Scope) -> Decision:
+def decide(op: Op, call: Call, scope: Scope, signature: Hashable = None) -> Decision:
     """Raises `ValueError` for shapes that do not fit."""
-    gpu = _gpu(call)
+    gpu, signature = _gpu(call), signature or _signature(op, call)
     kernel = _kernel(op, gpu, scope)
     if kernel == "eager":
         return _first_willing(op, call, kernel, Ranking(FALLBACKS, "set to eager"))
     try:
-        dtype, rows = problem_of(op, call).workload()
+        known = _known.get(signature) or _learn(op, gpu, call, signature)
     except Declined as refusal:
         return _without_ours(op, call, scope, refusal)
-    if kernel == "auto":
-        _check_shapes(op, gpu, call)
-    return _first_willing(op, call, kernel, ranking(op, gpu, dtype, rows, scope))
+    ranked = ranking(op, gpu, known.dtype, known.rows, scope)
+    decision = known.ours.get(key := (gpu, kernel, ranked))
+    if decision is None and (decision := _first_willing(op, call, kernel, ranked)).implementation in op.plans:
+        known.ours[key] = decision
+    return decision
 
 
-def _runners(signature: Hashable) -> dict[Hashable, Runner]:
-    if len(_planned) >= MOST_DECISIONS:
-        _planned.clear()
-    return _planned.setdefault(signature, {})
-
-
-def _check_shapes(op: Op, gpu: Gpu, call: Call) -> None:
-    """Plans a call, once, only for the plan's checks: a native kernel would read past the end of a misfit."""
-    if (signature := _signature(op, call)) not in _planned:
-        with suppress(Declined):
-            plan_of(op, next(iter(op.plans)), gpu, call)
-        _runners(signature)
+def _learn(op: Op, gpu: Gpu, call: Call, signature: Hashable) -> _Known:
+    known = _Known(*problem_of(op, call).workload(), {})
+    with suppress(Declined):  # only for its checks: a native kernel would read past the end of a misfit
+        plan_of(op, next(iter(op.plans)), gpu, call)
+    if len(_known) >= MOST_DECISIONS:
+        _known.clear()
+    return _known.setdefault(signature, known)
 
 
 def ranking(op: Op, gpu: Gpu, dtype: torch.dtype, rows: int, scope: Scope | None = None) -> Ranking:
@@ -147,9 +153,18 @@ def _kernel(op: Op, gpu: Gpu, scope: Scope) -> str:
     return "triton" if kernel == "auto" and gpu.arch == INTERPRETER else kernel
 
 
+def stored_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -> Verdict:
+    """Starts no test. A run looks at the disk once, and again only for a verdict that was not complete."""
+    store = store_for(gpu)
+    if gpu in scope.trials and not (verdict := store.verdict(op, dtype, scope.trials[gpu])).untested:
+        return verdict
+    scope.trials[gpu] = store.trials()
+    return store.verdict(op, dtype, scope.trials[gpu])
+
+
 def _pinned_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -> Verdict:
     if (op, gpu, dtype) not in scope.verdicts:
-        verdict = store_for(gpu).verdict(op, dtype)
+        verdict = stored_verdict(op, gpu, dtype, scope)
         if dtype not in FLOATS:
             verdict = replace(verdict, delay=f"{dtype} is not fp32, fp16 or bf16")
         elif dtype and verdict.untested and self_test and _kernel(op, gpu, scope) == "auto":
@@ -170,25 +185,12 @@ def _without_ours(op: Op, call: Call, scope: Scope, refusal: Declined) -> Decisi
     return decision
 
 
-def _bind(op: Op, name: str, call: Call, risky: bool) -> Runner:
-    """Our plans outlast a run: making them again would take longer than a VAE's whole decode."""
-    gpu = _gpu(call)
-    if name not in op.plans:
-        return bind(op, name, gpu, call)
-    signature, key = _signature(op, call), (name, gpu, risky)
-    runner = _planned.get(signature, {}).get(key)
-    if runner is None:
-        runner = bind(op, name, gpu, call, risky)
-        _runners(signature)[key] = runner
-    return runner
-
-
 def _first_willing(op: Op, call: Call, kernel: str, ranked: Ranking) -> Decision:
     """The first candidate to take the call. If that is not the very first, the first refusal is the reason."""
     refusals = []
     for name in ranked.names:
         try:
-            runner = _bind(op, name, call, risky=kernel == "triton")
+            runner = bind(op, name, _gpu(call), call, risky=kernel == "triton")
         except Declined as refusal:
             refusals.append(str(refusal))
             continue

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .candidates import Runner
-from .verdicts import Ranking, Verdict
+from .store import Subject
+from .verdicts import Ranking, Trial, Verdict
 
 KERNELS = ("auto", "triton", "eager")
 
@@ -43,6 +44,7 @@ class Scope:
     def __init__(self, setting: Setting | None = None) -> None:
         self.setting = setting or Setting()
         self.decisions: dict[Hashable, Decision] = {}  # by call signature
+        self.trials: dict[Hashable, Mapping[Subject, Trial]] = {}  # by GPU, at the last look
         self.verdicts: dict[Hashable, Verdict] = {}  # each as it stood when the run first needed it
         self.rankings: dict[Hashable, Ranking] = {}
         self.served: dict[tuple[str, str], str] = {}  # (op, implementation) to the reason

@@ -58,8 +58,9 @@ class Store:
                 pass
         return self._current()
 
-    def verdict(self, op: Op, dtype: torch.dtype | None) -> Verdict:
-        found = [(subject, trial) for subject, trial in self.trials().items() if subject[0] == op.name]
+    def verdict(self, op: Op, dtype: torch.dtype | None, trials: Mapping[Subject, Trial] | None = None) -> Verdict:
+        """From an earlier look's `trials`, if they are given."""
+        found = [item for item in (self.trials() if trials is None else trials).items() if item[0][0] == op.name]
         own = {name: trial for (_, tested, name), trial in found if tested == dtype_name(dtype)}
         return Verdict(op, own | {name: trial for (_, _, name), trial in found if trial.failed})
 

@@ -17,7 +17,7 @@ from ..dispatch.candidates import PLAIN_TENSORS
 from ..dispatch.op import Call, Op
 from ..dispatch.table import OPS
 from ..kernels.problems import FLOATS, FP8
-from .origin import is_stock
+from .origin import has_stock_forward, is_stock
 
 
 class _Product(NamedTuple):
@@ -102,8 +102,11 @@ def _is_canonical(weight: QuantizedTensor) -> bool:
 def is_plain_linear(layer: Any) -> bool:
     """Whether its `forward` does nothing but the product, so that a loan can stand in for all of it."""
     kind = type(layer)
-    stock = is_stock(kind.forward) and is_stock(getattr(kind, "forward_comfy_cast_weights", None))
-    return stock and "pre_quant_scale" not in layer._parameters
+    return (
+        hasattr(kind, "forward_comfy_cast_weights")
+        and has_stock_forward(kind)
+        and "pre_quant_scale" not in layer._parameters
+    )
 
 
 def _is_resident(layer: Any, weight: Tensor, bias: Tensor | None, input: Tensor) -> bool:
@@ -124,19 +127,23 @@ def is_dense(layer: Any) -> bool:
     return type(weight) in PLAIN_TENSORS and weight.dtype in FLOATS
 
 
-class Vectors:
-    """`with Vectors(norm, input) as (gain, bias):` lends a norm's parameters, in some float type."""
+class Parameters:
+    """`with Parameters(layer, input) as (weight, bias):` lends a norm's or a convolution's, in the input's type."""
 
     def __init__(self, layer: Any, input: Tensor) -> None:
         self._layer, self._input = layer, input
 
     def __enter__(self) -> tuple[Tensor, Tensor | None]:
-        layer, self._lent = self._layer, None
-        gain, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
-        patched = layer.weight_function or layer.bias_function
-        if patched or not (is_dense(layer) and _is_resident(layer, gain, bias, self._input)):
-            self._lent = gain, bias, _ = comfy.ops.cast_bias_weight(layer, self._input, offloadable=True)
-        return gain, bias
+        layer, input, self._lent = self._layer, self._input, None
+        weight, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
+        ready = (
+            type(weight) in PLAIN_TENSORS
+            and weight.dtype == input.dtype
+            and (bias is None or bias.dtype == input.dtype)
+        )
+        if not (ready and _is_resident(layer, weight, bias, input)) or layer.weight_function or layer.bias_function:
+            self._lent = weight, bias, _ = comfy.ops.cast_bias_weight(layer, input, offloadable=True)
+        return weight, bias
 
     def __exit__(self, *error: object) -> None:
         if self._lent:

@@ -19,6 +19,11 @@ def is_stock(function: Any) -> bool:
     return is_stock(function.__wrapped__) if file == undo.__file__ else file.startswith(_HOST)
 
 
+def has_stock_forward(kind: Any) -> bool:
+    """For a class of module. ComfyUI's layers have a second `forward`, for weights that need casting."""
+    return is_stock(kind.forward) and is_stock(getattr(kind, "forward_comfy_cast_weights", kind.forward))
+
+
 def is_hooked(modules: Iterable[Any]) -> bool:
     """Whether a hook, or a method set on an instance, changes what calling any of them does."""
     registry = torch.nn.modules.module

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...dispatch.decide import run
 from ...dispatch.ops.conv import IMAGE_NORM, VAE_ATTENTION
 from ...kernels.plan import Declined
-from ..borrow import Vectors
+from ..borrow import Parameters
 from ..origin import is_stock
 from ..undo import Patches
 from . import trust
@@ -33,7 +33,7 @@ def _twin(module: nn.Module, **attributes: Any) -> nn.Module:
 
 
 def _group_norm(layer: Any, x: Tensor, silu: bool = False) -> Tensor:
-    with Vectors(layer, x) as (gain, bias):
+    with Parameters(layer, x) as (gain, bias):
         call = {"x": x, "kind": "group", "gain": gain, "bias": bias, "groups": layer.num_groups, "eps": layer.eps}
         return run(IMAGE_NORM, call | {"silu": silu})
 

@@ -21,7 +21,8 @@ from ...dispatch.decide import NothingWorks, decision_for, run
 from ...dispatch.op import Call
 from ...dispatch.ops.conv import CONV, torch_convolutions
 from ...dispatch.scope import current_scope
-from ...kernels.gpu import gpu_of
+from ...kernels.gpu import Gpu, gpu_of
+from ..borrow import Parameters
 from ..origin import is_stock
 from ..undo import Patches
 
@@ -63,24 +64,30 @@ def reaches_us(layer: nn.Module) -> bool:
 
 
 def convolve(layer: Callable[[Tensor], Tensor], x: Tensor, channels_last: bool = True, **fused: Any) -> Tensor:
-    """Calls a layer that `reaches_us`, with more of the op's arguments."""
-    with holding(_fused, {"channels_last": channels_last, **fused}):
-        return layer(x)
+    """Computes a plain layer that `reaches_us`, with more of the op's arguments."""
+    fused |= {"channels_last": channels_last, "miopen": _miopen_by_default(gpu_of(x.device))}
+    if not isinstance(layer, nn.Conv2d):  # a causal layer's own `forward` pads and caches
+        with holding(_fused, fused):
+            return layer(x)
+    comfy.ops.run_every_op()
+    with Parameters(layer, x) as (weight, bias):
+        return run(CONV, _call(layer, x, weight, bias) | fused)
 
 
 @cache
-def _miopen_by_default(arch: str) -> bool:
-    return any(name in arch for name in getattr(comfy.model_management, "AMD_RDNA2_AND_OLDER_ARCH", ()))
+def _miopen_by_default(gpu: Gpu | None) -> bool:
+    older = getattr(comfy.model_management, "AMD_RDNA2_AND_OLDER_ARCH", ())
+    return gpu is not None and any(name in gpu.arch for name in older)
 
 
 def stays_with_miopen(x: Tensor) -> bool:
     """Where stock uses MIOpen, `auto` leaves it be: the self-test may not time it, so ours might be the slower."""
-    by_default = _miopen_by_default(getattr(gpu_of(x.device), "arch", ""))
+    by_default = _miopen_by_default(gpu_of(x.device))
     return by_default and torch.backends.cudnn.enabled and current_scope().setting.kernel_for(CONV.family) == "auto"
 
 
-def _call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, autopad: str | None) -> Call:
-    padding = tuple((size, size) for size in layer.padding)
+def _call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, autopad: str | None = None) -> Call:
+    padding = tuple(zip(layer.padding, layer.padding, strict=True))
     if layer.padding_mode != "zeros":
         x = nn.functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
         padding = ((0, 0),) * len(padding)
@@ -97,7 +104,7 @@ def _conv_forward(
     if torch.compiler.is_compiling() or not args or not takes({"x": args[0]}):
         return original(layer, *args, **kwargs)
     x, fused = args[0], _fused.get()
-    miopen = _miopen_by_default(getattr(gpu_of(x.device), "arch", ""))
+    miopen = _miopen_by_default(gpu_of(x.device))
     known = len(args) == 3 and kwargs in ({}, {"autopad": None}, {"autopad": "causal_zero"})
     if (
         known
@@ -106,7 +113,7 @@ def _conv_forward(
     ):
         call = _call(layer, x, args[1], args[2], kwargs.get("autopad"))
         if fused:
-            return run(CONV, call | fused | {"miopen": miopen})
+            return run(CONV, call | fused)
         call |= {"channels_last": channels_last_after(x), "miopen": miopen}
         with suppress(NothingWorks):
             if (decision := decision_for(CONV, call)).implementation in CONV.plans:

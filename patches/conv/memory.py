@@ -9,9 +9,9 @@ import torch
 from comfy.ldm.modules.diffusionmodules import model as kl
 from comfy.ldm.wan import vae as wan
 
+from ...dispatch.decide import stored_verdict
 from ...dispatch.ops.conv import CONV, IMAGE_NORM, OPS
 from ...dispatch.scope import Scope, current_scope
-from ...dispatch.store import store_for
 from ...kernels.conv_problems import QUERIES
 from ...kernels.gpu import INTERPRETED, gpu_of
 from ..origin import is_stock
@@ -30,6 +30,7 @@ PEAKS = {
     ("wan video", "encode"): 25,
 }
 HEADROOM = 1.4  # for the gaps that torch's allocator leaves
+ALWAYS_FREE = 0.8 * 2**30  # bytes that ComfyUI makes room for anyway, so that a lower estimate gains nothing
 FIXED = 2**27  # bytes of reordered weights and small tensors
 
 
@@ -41,7 +42,7 @@ def _is_ours(vae: Any, model: Any) -> bool:
         return False
     # Asking for a ranking would start the self-test now, before ComfyUI has made room for it.
     tests = not INTERPRETED and current_scope().setting.kernel_for(CONV.family) == "auto"
-    if tests and any(store_for(gpu).verdict(op, dtype).untested for op in OPS):
+    if tests and any(stored_verdict(op, gpu, dtype, current_scope()).untested for op in OPS):
         return False
     return all(trust.runs_on_ours(op, x) for op in (CONV, IMAGE_NORM))
 
@@ -71,8 +72,9 @@ def _needed(vae: Any, way: str, shape: Sequence[int], dtype: torch.dtype) -> flo
 
 def _estimate(vae: Any, way: str, stock: Callable[..., float], shape: Sequence[int], dtype: torch.dtype) -> float:
     # A run asks again only after it has run out of memory, to size its tiles: then our figure has proved too low.
-    earlier = estimates.get()
-    needed = (None if earlier else _needed(vae, way, shape, dtype)) or stock(shape, dtype)
+    earlier, needed = estimates.get(), stock(shape, dtype)
+    if not earlier and needed > ALWAYS_FREE:
+        needed = _needed(vae, way, shape, dtype) or needed
     if earlier is not None:
         earlier.append(needed)
     return needed

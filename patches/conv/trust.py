@@ -26,7 +26,7 @@ from ...dispatch.scope import current_scope
 from ...kernels.gpu import Gpu, gpu_of
 from ...kernels.plan import Declined
 from ...kernels.tuning import MEDIUM_ROWS
-from ..origin import is_hooked, is_stock
+from ..origin import has_stock_forward, is_hooked, is_stock
 from .layers import any_layout, holding, is_inference, reaches_us, stays_with_miopen
 
 Forward = Callable[..., Tensor]
@@ -94,7 +94,7 @@ def objection(model: nn.Module) -> str | None:
         if "in_features" in state:  # a linear is only called, so it may be anyone's
             continue
         if kind not in kinds:
-            if kind not in _KNOWN or not is_stock(kind.forward) or ("padding_mode" in state and not reaches_us(layer)):
+            if kind not in _KNOWN or not has_stock_forward(kind) or ("padding_mode" in state and not reaches_us(layer)):
                 return f"a {kind.__name__} is not as we know it"
             kinds.add(kind)
         restated.append(layer)
@@ -135,7 +135,9 @@ def forward(recipe: Recipe, original: Forward, block: Any, *args: Any, **kwargs:
             raise Declined(reason)
         if not is_stock(original):
             raise Declined("another pack has replaced it")
-        parts = tuple((type(part), *map(type, part._modules.values())) for part in block.children())
+        parts = tuple(
+            (type(part), *map(type, part._modules.values())) for part in block._modules.values() if part is not None
+        )
         kind = (recipe, parts, args[0].dtype, *map(type, args), *kwargs, *map(type, kwargs.values()))
         if matches.get(kind) is None:
             matches[kind] = _rehearse(recipe, original, block, *args, **kwargs)

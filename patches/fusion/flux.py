@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...kernels.plan import Declined
 from ..attention import attend
-from ..borrow import Vectors
+from ..borrow import Parameters
 from .steps import Heads, Input, add_gated, project, shared_eps
 from .trust import Recipe, require_plain_call
 
@@ -44,7 +44,7 @@ def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _gain(norm: Any, x: Tensor) -> Tensor:
-    with Vectors(norm, x) as (gain, _):
+    with Parameters(norm, x) as (gain, _):
         return gain if gain is norm.weight else gain.clone()  # the next loan may reuse its memory
 
 

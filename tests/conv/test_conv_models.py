@@ -343,7 +343,7 @@ def test_the_estimate_stays_stocks_where_our_convolution_failed_or_is_untested(f
     stock = flux.memory_used_decode(shape, torch.float32)
     monkeypatch.setattr(memory, "INTERPRETED", False)
     for kernel, trials in (("auto", {}), ("triton", {"triton": Trial(FAILED, "wrong numbers")})):
-        monkeypatch.setattr(Store, "verdict", lambda store, op, dtype, trials=trials: Verdict(op, trials))
+        monkeypatch.setattr(Store, "verdict", lambda store, op, dtype, _=None, trials=trials: Verdict(op, trials))
         with pack(kernel=kernel):
             assert flux.memory_used_decode(shape, torch.float32) == stock
 

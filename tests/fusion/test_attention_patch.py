@@ -64,5 +64,5 @@ def test_comfyui_runs_the_call_when_every_candidate_has_failed(installed, device
     from comfyui_amd_kernels.dispatch.verdicts import FAILED, Trial, Verdict
 
     failures = dict.fromkeys(("eager", "triton"), Trial(FAILED, "it faulted"))
-    monkeypatch.setattr(Store, "verdict", lambda self, op, dtype: Verdict(op, failures))
+    monkeypatch.setattr(Store, "verdict", lambda self, op, dtype, trials: Verdict(op, failures))
     assert torch.equal(*attend_once(device, OURS)) and not launches

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -54,7 +55,8 @@ class Server:
 
     @property
     def log(self):
-        return (self.folder / "server.log").read_text(errors="replace")
+        text = (self.folder / "server.log").read_text(errors="replace")
+        return re.sub(r"(?m)^Extension modules: .*", "", text)  # after a crash, this would crowd out the traceback
 
     def _wait(self, attempt):
         deadline = time.monotonic() + PATIENCE
