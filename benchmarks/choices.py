@@ -53,7 +53,8 @@ def in_turns(choices: Sequence[Callable[[], T]], seconds: float = 1.0) -> list[l
     """
     for choice in choices:
         choice()
-    rounds, end = [], time.perf_counter() + seconds
+    rounds: list[list[T]] = []
+    end = time.perf_counter() + seconds
     while not rounds or time.perf_counter() < end:
         rounds.append([choice() for choice in choices])
     return [list(results) for results in zip(*rounds, strict=True)]

@@ -33,7 +33,7 @@ def _stock_call(op: Op, call: Call) -> Callable[[], Any]:
 def measure_op(op: Op, length: int) -> dict[str, Any] | None:
     """None for an op that has no length, or that stock has no call for."""
     device = torch.device("cuda", torch.cuda.current_device())
-    build: Any = [case for case in op.cases if case.use == "time"][-1].build
+    build: Any = [case for case in op.cases if case.use == "time"][2].build  # the large one
     axis = {"rows", "queries"} & set(build.keywords)
     if not axis or op.family == "fusion":
         return None

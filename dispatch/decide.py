@@ -87,8 +87,6 @@ def decision_for(op: Op, call: Call) -> Decision:
 
 def run(op: Op, call: Call) -> Any:
     """For a call on a device of ours, under a setting that is enabled."""
-    if op.guard:
-        op.guard(call)
     try:
         return decision_for(op, call).run(**call)
     except Declined as refusal:  # for a value, which a signature does not show; nothing has been launched
@@ -106,8 +104,8 @@ def decide(op: Op, call: Call, scope: Scope, signature: Hashable = None) -> Deci
     except Declined as refusal:
         return _without_ours(op, call, scope, refusal)
     ranked = ranking(op, gpu, known.dtype, known.rows, scope)
-    decision = known.ours.get(key := (gpu, kernel, ranked))
-    if decision is None and (decision := _first_willing(op, call, kernel, ranked)).implementation in op.plans:
+    decision = known.ours.get(key := (gpu, kernel, ranked)) or _first_willing(op, call, kernel, ranked)
+    if decision.implementation in op.plans:
         known.ours[key] = decision
     return decision
 

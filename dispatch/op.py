@@ -37,8 +37,6 @@ class Op:
     stock: Callable[[str, Call], Callable[..., Any]] | None = None
     other_peers: tuple[str, ...] = ()  # more names that `stock` takes, for the benchmark alone
     needs: str | None = None  # the comfy-kitchen op that `stock` calls, if older releases lack it
-    # Raises for a call that is invalid in ways that shapes and strides do not show, whoever runs it.
-    guard: Callable[[Call], None] | None = None
     eager_needs_int_mm: bool = False
     stock_levels: int = 0  # that stock's kernels round the rows to, if they are coarser than ours by design
     # Error allowed on top of the accuracy rule, relative to the result's RMS.
@@ -50,7 +48,7 @@ class Op:
 
 
 def timed(build: Callable[..., Call], small: int = 1, **options: Any) -> tuple[Case, ...]:
-    """One `time` case for each size class, from a `build(sample, rows, **options)`. The rows fill no whole tile."""
+    """A small, a medium and a large `time` case, from a `build(sample, rows, **options)`. None fills its tiles."""
     return tuple(case(f"{rows} rows", build, "time", rows=rows, **options) for rows in (small, 301, 2101))
 
 

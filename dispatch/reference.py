@@ -68,7 +68,7 @@ def _rope(p: Rope, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
     for at, x in enumerate(p.xs):
         freqs, x = p.freqs_for(x).to(dtype), x.to(dtype)
         if p.gains:
-            x = _unit_rms(x, p.eps) * p.gains[at].to(dtype)
+            x = _unit_rms(x, p.eps) * (p.gain_base + p.gains[at].to(dtype))
         turned = p.rotated or x.shape[-1]
         axis = -2 if p.split_half else -1
         a, b = x[..., :turned].unflatten(-1, (2, -1) if p.split_half else (-1, 2)).unbind(axis)

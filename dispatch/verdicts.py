@@ -10,7 +10,7 @@ from .op import Op
 
 PASSED, SKIPPED, FAILED, FROZE = OUTCOMES = ("passed", "skipped", "failed", "froze")
 REFERENCE = "reference"  # is blamed like a candidate when the formula itself cannot be computed
-SIZES = ("small", "medium", "large")
+SIZES = ("single", "small", "medium", "large")
 LEAST_WIN = 0.03  # however steady the timings, ours must win by this much
 
 

@@ -59,8 +59,9 @@ def gemm_kernel(
     span_start = index(tile_m // span_tiles, WIDE) * span
     m = span_start + start + tile_m % span_tiles * M + tl.arange(0, M)
     n = index(tile_n, WIDE) * N + tl.arange(0, N)
-    # Surplus rows repeat the last one, so that the loop's loads need no mask.
-    a_row = tl.minimum(m, span_start + end - 1)[:, None]
+    # Surplus rows start over, so that the loop's loads need no mask. All on the last row, they would queue for one
+    # cache line.
+    a_row = tl.minimum(tl.where(m < span_start + end, m, m - (end - start)), span_start + end - 1)[:, None]
     w_row = tl.minimum(n, outputs - 1)[:, None]
     a_ptrs = a_ptr + row_start(a_row, inner, stride_a_outer, stride_a_inner)
 

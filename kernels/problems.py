@@ -30,6 +30,7 @@ class Rope(NamedTuple):
     in_place: bool = False
     outs: tuple[Tensor, ...] = ()  # where the results go, if not to new tensors
     carried: Tensor | None = None  # laid out like the last of `xs`, and moved unchanged to the last of `outs`
+    gain_base: float = 0.0  # added to every gain
 
     def freqs_for(self, x: Tensor) -> Tensor:
         """Interleaved rope ignores positions beyond the end of axis 2, as comfy-kitchen does."""

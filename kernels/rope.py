@@ -1,6 +1,6 @@
 """Rotary embedding of one or two tensors in one launch.
 
-    x     = x * rsqrt(mean(x^2) + eps) * gain          with a gain
+    x     = x * rsqrt(mean(x^2) + eps) * (base + gain) with a gain
     (a,b) = (f00 * a + f01 * b, f10 * a + f11 * b)     for each pair of channels
 
 `x` is [batch, heads, tokens, channels] or [batch, tokens, heads, channels], with any strides; the axis along which
@@ -35,7 +35,7 @@ def _rope_tile(
     STRIDE_FP: tl.constexpr, STRIDE_FI: tl.constexpr, STRIDE_FJ: tl.constexpr,
     UNIT: tl.constexpr, FREQS_UNIT: tl.constexpr, CHANNELS: tl.constexpr, PAIRS: tl.constexpr,
     SPLIT_HALF: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, STEPS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, BLOCK_REST: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_REST: tl.constexpr, GAIN_BASE: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     head_blocks = tl.cdiv(heads, HEADS * STEPS)
     token_blocks = tl.cdiv(tokens, TOKENS)
@@ -58,6 +58,8 @@ def _rope_tile(
     channel = index(tl.arange(0, 2 * BLOCK_PAIRS), WIDE)[None, None, :]
     if gain_ptr is not None:
         gain_a, gain_b = _load_pairs(gain_ptr, True, pair, channel, STRIDE_GAIN, PAIRS, SPLIT_HALF)
+        if GAIN_BASE != 0:
+            gain_a, gain_b = GAIN_BASE + gain_a, GAIN_BASE + gain_b
 
     for step in tl.static_range(STEPS):
         head = first_head + step * HEADS + tl.arange(0, HEADS)[:, None, None]
@@ -79,7 +81,7 @@ def _rope_tile(
             a = a * inverse_rms * gain_a
             b = b * inverse_rms * gain_b
             if BLOCK_REST > 0:
-                rest = rest * inverse_rms * load(gain_ptr + unturned * STRIDE_GAIN, unturned < CHANNELS)
+                rest = rest * inverse_rms * (GAIN_BASE + load(gain_ptr + unturned * STRIDE_GAIN, unturned < CHANNELS))
                 store(out_ptrs + unturned * STRIDE_O, rest, live & (unturned < CHANNELS))
         a, b = f00 * a + f01 * b, f10 * a + f11 * b
         if SPLIT_HALF:
@@ -127,7 +129,7 @@ def rope_kernel(
     STRIDE_FP: tl.constexpr, STRIDE_FI: tl.constexpr, STRIDE_FJ: tl.constexpr,
     UNIT: tl.constexpr, FREQS_UNIT: tl.constexpr, CHANNELS: tl.constexpr, PAIRS: tl.constexpr,
     SPLIT_HALF: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, STEPS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, BLOCK_REST: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_REST: tl.constexpr, GAIN_BASE: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     if program < q_programs:
@@ -135,14 +137,16 @@ def rope_kernel(
             program, q_ptr, q_out_ptr, q_gain_ptr, freqs_ptr, None, None, eps, q_heads, q_tokens,
             stride_qb, stride_qh, stride_qt, stride_qob, stride_qoh, stride_qot, stride_fb, stride_fh, stride_ft,
             STRIDE_Q, STRIDE_QO, STRIDE_Q_GAIN, STRIDE_FP, STRIDE_FI, STRIDE_FJ,
-            UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST, WIDE,
+            UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST,
+            GAIN_BASE, WIDE,
         )  # fmt: skip
     elif k_ptr is not None:
         _rope_tile(
             program - q_programs, k_ptr, k_out_ptr, k_gain_ptr, freqs_ptr, v_ptr, v_out_ptr, eps, k_heads, k_tokens,
             stride_kb, stride_kh, stride_kt, stride_kob, stride_koh, stride_kot, stride_fb, stride_fh, stride_ft,
             STRIDE_K, STRIDE_KO, STRIDE_K_GAIN, STRIDE_FP, STRIDE_FI, STRIDE_FJ,
-            UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST, WIDE,
+            UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST,
+            GAIN_BASE, WIDE,
         )  # fmt: skip
 
 
@@ -212,7 +216,7 @@ class RopePlan(Plan):
                 gpu, rope_kernel, sum(programs[: len(p.xs)]), self._tensors(p, outs), warps=warps, **values,
                 eps=float(p.eps), q_programs=programs[0], STRIDE_FP=freqs[3], STRIDE_FI=freqs[4], STRIDE_FJ=freqs[5],
                 UNIT=unit, FREQS_UNIT=freqs_unit, CHANNELS=channels, PAIRS=pairs, SPLIT_HALF=p.split_half,
-                TOKENS=tokens, HEADS=heads, STEPS=turns, BLOCK_PAIRS=power_of_2(pairs),
+                TOKENS=tokens, HEADS=heads, STEPS=turns, BLOCK_PAIRS=power_of_2(pairs), GAIN_BASE=p.gain_base,
                 BLOCK_REST=power_of_2(channels - 2 * pairs) if channels > 2 * pairs else 0,
             )
         ]  # fmt: skip

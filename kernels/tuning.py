@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-# Row counts that end the "small" and "medium" size classes. Tiles and verdicts both change only here.
+# Row counts that end the "small" and "medium" size classes. Tiles and verdicts change only here, and after one row.
 SMALL_ROWS = 16
 MEDIUM_ROWS = 768
 
 
 def size_class(rows: int) -> str:
+    if rows == 1:
+        return "single"
     return "small" if rows <= SMALL_ROWS else "medium" if rows <= MEDIUM_ROWS else "large"
 
 
@@ -27,7 +29,7 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """A matrix product's tile for each size class."""
+    """A matrix product's tile for each size class but the single row."""
 
     small: Tile
     medium: Tile

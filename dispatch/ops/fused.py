@@ -28,8 +28,10 @@ def fused_rope(
     k_out: Tensor,
     v_out: Tensor,
     split_half: bool = False,
+    gain_base: float = 0.0,
 ) -> Rope:
-    return Rope((q, k), freqs_cis, (q_scale, k_scale), eps, split_half, outs=(q_out, k_out, v_out), carried=v)
+    outs = q_out, k_out, v_out
+    return Rope((q, k), freqs_cis, (q_scale, k_scale), eps, split_half, outs=outs, carried=v, gain_base=gain_base)
 
 
 def fused_int8_product(
@@ -134,7 +136,7 @@ _ROWS_CASES = (
     case("Flux, attention beside GELU", _activated_call, "bench", rows=KREA2_TOKENS, **_FLUX_MLP, **_INT8),
 )
 _ROPE_CASES = (
-    *timed(_rope_call),
+    *timed(_rope_call, gain_base=1.0),
     case("text encoder, one token", _rope_call, rows=1, heads=(32, 8), split_half=True),
     case("Krea2", _rope_call, "bench", rows=KREA2_TOKENS),
 )

@@ -62,7 +62,7 @@ def linear_cases(
     full += [("Flux", layer, True) for layer in FLUX_LAYERS if flux]
     return (
         *timed(build, outputs=6144, depth=6144, **options),
-        case("a few rows, with bias", build, rows=7, outputs=1008, depth=6144, bias=True, **options),
+        case("a few rows, with bias", build, "time", rows=7, outputs=6000, depth=6144, bias=True, **options),
         case("text encoder, one token", build, "bench", rows=1, **TEXT_ENCODER_LAYER, **options),
         *(
             case(f"{model}, N {n}, K {k}", build, "bench", rows=KREA2_TOKENS, outputs=n, depth=k, bias=bias, **options)

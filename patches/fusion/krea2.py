@@ -13,16 +13,19 @@ from .steps import Heads, Input, add_gated, project, shared_eps, swiglu
 from .trust import Recipe, require_plain_call
 
 
+def _gain(norm: Any, x: Tensor) -> Tensor:
+    return comfy.model_management.cast_to(norm.scale, None if norm.scale.dtype in FLOATS else torch.float32, x.device)
+
+
 def _normed(norm: Any, x: Tensor, scale: Tensor, shift: Tensor, split: int) -> Input:
-    gain = comfy.model_management.cast_to(norm.scale, None if norm.scale.dtype in FLOATS else torch.float32, x.device)
-    return Input(x, norm="rms", eps=norm.eps, gain=gain, gain_base=1.0, scale=scale, shift=shift, split=split)
+    return Input(x, norm="rms", eps=norm.eps, gain=_gain(norm, x), gain_base=1.0, scale=scale, shift=shift, split=split)
 
 
 def _attention(attn: Any, x: Tensor, rows: Input, freqs: Tensor, options: dict[str, Any]) -> Input:
     norms = (attn.qknorm.qnorm, attn.qknorm.knorm)
     heads = Heads(x, x.shape[1], attn.heads, attn.kvheads, attn.headdim, freqs)
-    gains = [comfy.model_management.cast_to(norm.scale, torch.float32, x.device) + 1 for norm in norms]
-    heads.append([project(linear, rows) for linear in (attn.wq, attn.wk, attn.wv)], gains, shared_eps(*norms))
+    gains, eps = [_gain(norm, x) for norm in norms], shared_eps(*norms)
+    heads.append([project(linear, rows) for linear in (attn.wq, attn.wk, attn.wv)], gains, eps, gain_base=1.0)
     mixed = attend(model.optimized_attention_masked, heads.q, heads.k, heads.v, options)
     del heads
     return Input(project(attn.gate, rows), activation="sigmoid", other=mixed)

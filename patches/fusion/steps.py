@@ -147,7 +147,7 @@ class Heads:
         self.k, self.v = like.new_empty(2, len(like), kv_heads, tokens, channels)
         self._freqs, self._filled = freqs, 0
 
-    def append(self, qkv: Sequence[Tensor], gains: Sequence[Tensor], eps: float) -> None:
+    def append(self, qkv: Sequence[Tensor], gains: Sequence[Tensor], eps: float, gain_base: float = 0.0) -> None:
         """Norms and rotates [batch, tokens, width] projections into place."""
         start, count = self._filled, qkv[0].shape[1]
         self._filled += count
@@ -156,7 +156,7 @@ class Heads:
         freqs, q_out, k_out, v_out = whole if count == self.q.shape[2] else (x.narrow(2, start, count) for x in whole)
         run_step(
             "fused_rope", q=q, k=k, v=v, freqs_cis=freqs, q_scale=gains[0], k_scale=gains[1], eps=eps,
-            q_out=q_out, k_out=k_out, v_out=v_out,
+            q_out=q_out, k_out=k_out, v_out=v_out, gain_base=gain_base,
         )  # fmt: skip
 
 

@@ -10,10 +10,11 @@ from harness import DEVICE, assert_accurate, skip_unless_kitchen_reads
 
 
 def _cases():
-    """The dtypes take turns. The interpreter cuts all but the smallest `time` case to the same few rows."""
+    """The dtypes take turns. The interpreter cuts the medium and the large `time` case to the same few rows."""
     for turn, op in enumerate(OPS.values()):
         timed = [case for case in op.cases if case.use == "time"]
-        cases = timed[: 2 if INTERPRETED else None] + [case for case in op.cases if case.use == "check"]
+        cases = [case for case in timed if not (INTERPRETED and case is timed[2])]
+        cases += [case for case in op.cases if case.use == "check"]
         for at, case in enumerate(cases, turn):
             dtype = FLOATS[at % (2 if op.family == "attention" else 3)]  # fp32 attention stays with torch
             marks = [pytest.mark.every_pair] if case is cases[1] and not op.stock else []
