@@ -58,16 +58,18 @@ def gpu_for(call: Call) -> Gpu | None:
     return None
 
 
+def traits_of(x: Tensor) -> tuple[Hashable, ...]:
+    """All that a decision depends on in a plain tensor."""
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad, x.is_neg()
+
+
 def _signature(op: Op, call: Call) -> Hashable:
     key: list[Any] = [op, torch.is_grad_enabled(), *call]
     for value in call.values():
         if value is None or (kind := type(value)) in _VALUES:
             key.append(value)
         elif kind in PLAIN_TENSORS:
-            key += (
-                value.shape, value.stride(), value.dtype, value.device,
-                value.data_ptr() & 15, value.requires_grad, value.is_neg(),
-            )  # fmt: skip
+            key += traits_of(value)
         else:
             key.append(kind if isinstance(value, Tensor) else repr(value))
     return tuple(key)

@@ -157,7 +157,7 @@ NVIDIA = Tuning(
 # These tiles take more shared memory than other NVIDIA cards have.
 HOPPER = NVIDIA._replace(
     name="hopper",
-    other_attention=(Tile(128, 128, 0, 8, 3), Tile(128, 64, 0, 8, 3)),
+    other_attention=(Tile(128, 128, 0, 8, 3),),
     conv=(NVIDIA.conv[0], ConvTile(128, 256, 0, 64, 8, 3), *NVIDIA.conv[1:]),
 )
 

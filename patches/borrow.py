@@ -1,6 +1,6 @@
 """A layer's weight in its stored form, on loan from ComfyUI for one product.
 
-Offloading reuses one buffer for each stream, so nothing borrowed may outlive its `with`.
+Offloading reuses one buffer for each stream, so nothing borrowed may outlive its `with` unless the loan is `resident`.
 """
 
 import dataclasses
@@ -162,6 +162,11 @@ class Loan:
     def __init__(self, layer: Any, input: Tensor, weight: Tensor, product: _Product | None, expands: bool) -> None:
         self._layer, self._input, self._weight, self._product = layer, input, weight, product
         self.expands = expands  # whether stock would dequantize the whole weight for this call
+
+    @property
+    def resident(self) -> bool:
+        """Whether it lends the layer's own memory, which then outlasts the loan."""
+        return _is_resident(self._layer, self._weight, _parameter(self._layer, "bias"), self._input)
 
     def __enter__(self) -> tuple[Op | None, Call]:
         input, product = self._input, self._product

@@ -9,23 +9,59 @@ import torch
 from torch import Tensor
 
 from ..dispatch.backend import takes
-from ..dispatch.decide import run
-from .borrow import borrow, is_dense
+from ..dispatch.decide import decision_for, run, traits_of
+from .borrow import Loan, borrow, is_dense, is_plain_linear
 from .origin import is_stock
 from .undo import Patches
 
 
-def direct_product(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
-    """None where the call stays with ComfyUI. `quantized` says that it would reach the same op, by a slower way."""
+def _direct_loan(layer: Any, input: Tensor, quantized: bool = False) -> Loan | None:
     if torch.compiler.is_compiling() or comfy.model_management.in_training or is_dense(layer):
         return None
     loan = borrow(layer, input)
     if isinstance(loan, str) or not (loan.expands or quantized) or not takes({"input": input}):
         return None
-    if input.requires_grad or torch.is_autocast_enabled(input.device.type):
+    return None if input.requires_grad or torch.is_autocast_enabled(input.device.type) else loan
+
+
+def direct_product(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
+    """None where the call stays with ComfyUI. `quantized` says that it would reach the same op, by a slower way."""
+    loan = _direct_loan(layer, input, quantized)
+    if loan is None:
         return None
     with loan as (op, call):
         return run(op, call) if op else torch.nn.functional.linear(**call)
+
+
+def repeated_product(layer: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
+    """Calls a layer that has no hooks, many times in one run.
+
+    For a weight that stays on the GPU, the loan and the decision are made once, which is two thirds of a one-row
+    product's time. The result then keeps that weight alive.
+    """
+    if not is_plain_linear(layer):
+        return layer.forward
+
+    def anew(input: Tensor) -> Tensor:
+        result = direct_product(layer, input)
+        return layer.forward(input) if result is None else result
+
+    loan = _direct_loan(layer, example)
+    if loan is None or not loan.resident:
+        return anew
+    with loan as (op, call):
+        assert op is not None
+        product = decision_for(op, call).run
+        # Detached, a parameter keeps its memory even if the layer is moved.
+        stored = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
+    del stored["input"]
+    weight, traits = layer.weight, traits_of(example)
+
+    def again(input: Tensor) -> Tensor:
+        unchanged = layer._parameters.get("weight") is weight and not layer.weight_function
+        return product(input=input, **stored) if unchanged and traits_of(input) == traits else anew(input)
+
+    return again
 
 
 def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

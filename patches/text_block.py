@@ -14,10 +14,10 @@ from comfy.text_encoders import llama
 from torch import Tensor
 
 from ..kernels.plan import Declined
-from .borrow import is_plain_linear
 from .fusion.steps import run_step, shared_eps
 from .fusion.trust import Recipe, forward, require_plain_call
-from .linear import direct_product
+from .linear import repeated_product
+from .runs import KEY
 from .undo import Patches
 
 Cache = tuple[Tensor, Tensor, int]  # keys and values as [batch, heads, capacity, channels], and how many are filled
@@ -47,10 +47,13 @@ def _normed(norm: Any, x: Tensor) -> Tensor:
     return torch.rms_norm(x, x.shape[-1:], _gain(norm, x), norm.eps)
 
 
-def _project(linear: Any, x: Tensor) -> Tensor:
-    """Nothing here is hooked, so `forward` is all that calling the layer would run; and most of that can be skipped."""
-    result = direct_product(linear, x) if is_plain_linear(linear) else None
-    return linear.forward(x) if result is None else result
+class _Products(dict[Any, Callable[[Tensor], Tensor]]):
+    """A block's linears. It hangs on the block's cache of keys, and so lasts for one generation."""
+
+    def __call__(self, linear: Any, x: Tensor) -> Tensor:
+        if linear not in self:
+            self[linear] = repeated_product(linear, x)
+        return self[linear](x)
 
 
 def _block(
@@ -65,9 +68,10 @@ def _block(
     require_plain_call({}, **unsupported)
     attn, mlp = block.self_attn, block.mlp
     keys, values, filled = past_key_value
+    project = vars(keys).get(KEY) or vars(keys).setdefault(KEY, _Products())
     comfy.ops.run_every_op()
     rows, by_head = _normed(block.input_layernorm, x), (len(x), -1, 1, attn.head_dim)
-    q, k, v = (_project(linear, rows).view(by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj))
+    q, k, v = (project(linear, rows).view(by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj))
     q_norm, k_norm = attn.q_norm, attn.k_norm
     run_step(
         "fused_rope", q=q, k=k, v=v, freqs_cis=_rotations(freqs_cis), q_scale=_gain(q_norm, x),
@@ -77,10 +81,10 @@ def _block(
     k, v = keys.narrow(2, 0, filled + 1), values.narrow(2, 0, filled + 1)
     sharing = {} if attn.num_kv_heads == attn.num_heads else {"enable_gqa": True}
     mixed = optimized_attention(q, k, v, attn.num_heads, mask=None, skip_reshape=True, **sharing)
-    x = _project(attn.o_proj, mixed).add_(x)
+    x = project(attn.o_proj, mixed).add_(x)
     rows = _normed(block.post_attention_layernorm, x)
-    hidden = mlp.activation(_project(mlp.gate_proj, rows)).mul_(_project(mlp.up_proj, rows))
-    return x.add_(_project(mlp.down_proj, hidden)), (keys, values, filled + 1)
+    hidden = mlp.activation(project(mlp.gate_proj, rows)).mul_(project(mlp.up_proj, rows))
+    return x.add_(project(mlp.down_proj, hidden)), (keys, values, filled + 1)
 
 
 BLOCK = Recipe("qwen3_token", llama.TransformerBlock, _block, ("x",), ((llama, "apply_rope"),))

@@ -329,6 +329,7 @@ def test_the_estimate_drops_only_while_the_model_is_plain(flux):
     stock = told()
     with pack():
         assert told() < stock / 3
+        assert flux.memory_used_decode((1, 16, 8, 8), torch.float32) == stock / 16**2  # too small to matter
         with flux.first_stage_model.decoder.conv_in.register_forward_hook(lambda *_: None):
             assert told() == stock
     assert told() == stock

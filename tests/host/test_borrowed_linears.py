@@ -108,6 +108,30 @@ def test_another_packs_product_is_kept(make, device, monkeypatch, format, emulat
     assert layer(rows(device, 1, 256, dtype=torch.bfloat16)) is theirs
 
 
+def _new_weight(layer, input):
+    layer.weight = torch.nn.Parameter(layer.weight.requantize_from_float(-layer.weight.dequantize()), False)
+    return input
+
+
+def _patch_weight(layer, input):
+    layer.weight_function = [torch.neg]
+    return input
+
+
+@pytest.mark.parametrize(
+    "change", [_new_weight, _patch_weight, lambda layer, x: x.repeat(3, 1), lambda layer, x: x.half()]
+)
+def test_a_repeated_product_follows_its_layer_and_its_input(make, device, triton, change):
+    from comfyui_amd_kernels.patches.linear import repeated_product
+
+    layer, input = make("fp8"), rows(device, 1, 256)
+    product, want = repeated_product(layer, input), layer(2 * input)
+    triton.decisions.clear()
+    assert torch.equal(product(2 * input), want) and not triton.decisions
+    input = change(layer, input)
+    assert torch.equal(product(input), layer(input))
+
+
 def test_gradients_and_autocast_are_stock(make, device, triton):
     layer, input = make("fp8"), rows(device, 2, 256, dtype=torch.bfloat16)
     with torch.autocast(device.type, torch.float16):

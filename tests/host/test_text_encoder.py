@@ -1,5 +1,7 @@
 """The CLIP node's setting, in encoding and in text generation."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -59,6 +61,16 @@ def test_new_tokens_run_fused(tiny, launches, format):
     assert close(generate(fused, 4), generate(bound(clip, enabled=False)[0], 4))
     assert ("qwen3_token", "fused") in binding.scope.served
     assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 3 * 3  # not for the prompt
+
+
+def test_no_weight_is_held_after_a_generation(tiny):
+    clip, binding = bound(tiny.clip("fp8"), fusion="triton")
+    generate(clip, 3)
+    assert ("qwen3_token", "fused") in binding.scope.served
+    layer = clip.cond_stage_model.qwen3vl_4b.transformer.model.layers[1].mlp.up_proj
+    weight = weakref.ref(layer.weight)
+    del layer.weight
+    assert weight() is None
 
 
 @pytest.mark.parametrize("change", ["hook", "block"])

@@ -117,6 +117,26 @@ def test_auto_launches_the_winner(card, device, scope, launches, ours, count):
     assert len(launches) == count
 
 
+def test_a_new_verdict_holds_from_the_next_run(card, device, launches):
+    def runs(scope):
+        with scope.active():
+            decide.run(OPS["apply_rope"], rope_call(device))
+        return scope.served
+
+    card(OPS["apply_rope"], eager=passed(small=2), triton=passed(small=1))
+    first = Scope()
+    assert list(runs(first)) == list(runs(Scope())) == [("apply_rope", "triton")]
+    card(OPS["apply_rope"], eager=passed(small=2), triton=Trial("failed", "crashed"))
+    assert list(runs(Scope())) == [("apply_rope", "eager")] and len(launches) == 2
+    assert list(runs(first)) == [("apply_rope", "triton")]
+
+
+def test_one_row_and_a_few_have_verdicts_of_their_own(card, device):
+    card(OP, eager=passed(single=2, small=2), triton=passed(single=1, small=3))
+    calls = (OP.cases[0].build(Sample(device, torch.bfloat16), rows=rows, outputs=16, depth=64) for rows in (1, 2))
+    assert [decide.decide(OP, call, Scope()).implementation for call in calls] == ["triton", "eager"]
+
+
 def test_a_misfit_gets_our_error_whichever_candidate_won(card, device):
     card(OPS["apply_rope"], eager=passed(small=1))
     call = rope_call(device, rows=5) | {"freqs_cis": rope_call(device)["freqs_cis"]}
