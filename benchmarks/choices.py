@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import torch
 from comfy_kitchen import registry
 from torch import Tensor
 
 from .. import install, uninstall
 from ..dispatch.candidates import NATIVE
-from ..dispatch.scope import Scope, Setting
+from ..dispatch.scope import Scope
 
 T = TypeVar("T")
 
@@ -36,14 +37,23 @@ def stock(backend: str) -> Iterator[None]:
 
 
 @contextmanager
-def pack(kernel: str = "auto") -> Iterator[Scope]:
+def pack() -> Iterator[Scope]:
     """With the pack, in one scope for every run inside that has no node."""
     install()
     try:
-        with Scope(Setting(kernel=kernel)).active() as scope:
+        with Scope().active() as scope:
             yield scope
     finally:
         uninstall()
+
+
+@contextmanager
+def cudnn(enabled: bool) -> Iterator[None]:
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def in_turns(choices: Sequence[Callable[[], T]], seconds: float = 1.0) -> list[list[T]]:

@@ -75,12 +75,12 @@ def quantized(weight: Tensor, format: str, layer: str) -> Weights:
 
 
 def random_weights(
-    build: Callable[[], nn.Module], format: str, quantize: tuple[str, ...], device: Any = "cpu", seed: int = 0
+    build: Callable[[], nn.Module], format: str, quantize: tuple[str, ...], device: Any = "cpu"
 ) -> Weights:
     """A checkpoint for the module, in bf16 but for the matrices whose names start with one of `quantize`."""
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in build().state_dict().items()}
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(0)
     weights: Weights = {}
     large: dict[torch.Size, Tensor] = {}  # the loader copies these, so one of each shape halves the memory needed
 
@@ -139,11 +139,11 @@ def diffusion_model(name: str, format: str, **sizes: Any) -> Any:
 
 
 @torch.inference_mode()
-def text_encoder(format: str, embedding: bool = False) -> Any:
+def text_encoder(format: str) -> Any:
     """Krea2's CLIP at full size, built on the GPU."""
     options = resident()
     options["initial_device"] = options["load_device"]
-    weights = qwen_weights(format, options["load_device"], embedding)
+    weights = qwen_weights(format, options["load_device"])
     return comfy.sd.load_text_encoder_state_dicts([weights], None, comfy.sd.CLIPType.KREA2, options)
 
 

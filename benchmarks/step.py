@@ -51,13 +51,13 @@ def _sample(model: Any) -> tuple[float, float, torch.Tensor]:
     return run.step_ms, peaks[-1] / 2**20, run.latent
 
 
-def measure_model(name: str, format: str, **sizes: Any) -> dict[str, Any]:
+def measure_model(name: str, format: str) -> dict[str, Any]:
     from comfy.patcher_extension import WrappersMP
 
     from . import models
     from .sampling import OFF, through_the_node
 
-    model = models.diffusion_model(name, format, **sizes)
+    model = models.diffusion_model(name, format)
     stock_ms, stock_peak, expected = _sample(through_the_node(model, OFF))
     ms, peak, latent = _sample(through_the_node(model, Setting()))
     row = {"model": f"{name} {format}", "stock ms": stock_ms, "ms": ms, "speed-up": stock_ms / ms}

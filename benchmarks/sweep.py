@@ -98,7 +98,8 @@ def measure_group(name: str, format: str, how: str, jobs: tuple[dict[str, Any], 
             models.conditioning(model, job.tokens) if name in SHALLOW else other_models.conditioning(name, job.tokens)
         )
         ours, theirs = in_turns([partial(run, choice, job, prompt) for choice in ("ours", stock_backends()[0])])
-        step, total = ([min(done[field] for done, _ in runs) for runs in (ours, theirs)] for field in (0, 1))
+        step = [min(done.step_ms for done, _ in runs) for runs in (ours, theirs)]
+        total = [min(done.total_ms for done, _ in runs) for runs in (ours, theirs)]
         yield {
             "model": f"{name} {format} {how}".strip(),
             "job": ", ".join(f"{key} {value}" for key, value in sizes.items()),

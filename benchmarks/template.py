@@ -1,14 +1,15 @@
 """The Krea2 templates at full size, stage by stage, under `auto` and stock.
 
-The first run includes the self-test and compilation, unless they are cached.
+The first image includes the self-test and compilation, unless they are cached.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from .. import install
 from .choices import stock, stock_backends
 from .comfyui import import_comfyui
 from .token import PROMPT, SAMPLING
@@ -48,27 +49,33 @@ def _row(name: str, seconds: dict[str, float], against: dict[str, float] | None 
     return row
 
 
-def measure() -> list[dict[str, Any]]:
+def rows() -> Iterator[dict[str, Any]]:
     import_comfyui()
-    from .. import install
     from . import models, vae_models
 
+    start = time.perf_counter()
     install()
+    start_up = {"start-up s": time.perf_counter() - start}
     clip = models.text_encoder("fp8")
     vae = vae_models.vae("krea2", clip.patcher.load_device)
-    rows: list[dict[str, Any]] = []
     ours: dict[str, float] = {}
     theirs: dict[str, float] = {}
     for format in ("int8", "fp8"):
         model = models.diffusion_model("krea2", format)
-        skip = ("enhancer",) if rows else ()  # it is the same for both
+        skip = ("enhancer",) if ours else ()  # it is the same for both
         install()
-        first = ours | _stages(clip, model, vae, skip)
+        first = _stages(clip, model, vae, skip)
+        if not ours:
+            yield _row(f"{format}, first image", first) | start_up
         ours = ours | _stages(clip, model, vae, skip)
         with stock(stock_backends()[0]):
             _stages(clip, model, vae, ("enhancer",))
             theirs = theirs | _stages(clip, model, vae, skip)
-        rows += [_row(f"{format}, first run", first), _row(format, ours, theirs), _row(f"{format}, stock", theirs)]
+        yield _row(format, ours, theirs)
+        yield _row(f"{format}, stock", theirs)
         del model
         models.free()
-    return rows
+
+
+def measure() -> list[dict[str, Any]]:
+    return list(rows())

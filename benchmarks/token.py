@@ -54,13 +54,13 @@ def _on_the_gpu(clip: Any) -> dict[str, Any]:
     }
 
 
-def measure(format: str = "fp8", kernel: str = "auto", embedding: bool = False) -> list[dict[str, Any]]:
-    """Speed-ups are over the fastest stock choice. `embedding` quantizes the token table, which is the output layer."""
+def measure() -> list[dict[str, Any]]:
+    """Speed-ups are over the fastest stock choice."""
     import_comfyui()
     from . import models
 
-    clip = models.text_encoder(format, embedding)
-    choices: dict[str, Callable[[], Any]] = {"pack": partial(pack, kernel)} | {
+    clip = models.text_encoder("fp8")
+    choices: dict[str, Callable[[], Any]] = {"pack": pack} | {
         f"stock {name}": partial(stock, name) for name in stock_backends()
     }
     # Wall time is the CPU's, which drifts, so the choices take turns. It comes first: a profiler, once it has run,

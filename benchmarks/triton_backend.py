@@ -27,15 +27,15 @@ _CHILD = (
 )
 
 
-def sample_once(run: str, format: str, kernel: str, file: str) -> None:
+def sample_once(run: str, file: str) -> None:
     """In the child."""
     with_pack, flag = RUNS[run]
     import_comfyui(*["--enable-triton-backend"] * flag)
     from . import models
     from .sampling import Job, timed_run
 
-    model, job = models.diffusion_model("krea2", format), Job(steps=8)
-    with pack(kernel) if with_pack else nullcontext() as scope:
+    model, job = models.diffusion_model("krea2", "fp8"), Job(steps=8)
+    with pack() if with_pack else nullcontext() as scope:
         step_ms, _, latent = timed_run(model, job, models.conditioning(model))
     row = {
         "ComfyUI": importlib.import_module("comfyui_version").__version__,
@@ -46,13 +46,13 @@ def sample_once(run: str, format: str, kernel: str, file: str) -> None:
     torch.save((latent.cpu(), row), file)
 
 
-def measure(format: str = "fp8", kernel: str = "auto") -> list[dict[str, Any]]:
+def measure() -> list[dict[str, Any]]:
     """`difference` is that of the final latent from stock's without the flag."""
     root, latents, rows = Path(__file__).resolve().parents[1] / "__init__.py", {}, []
     with tempfile.TemporaryDirectory() as folder:
         for run in progress("Sampling", RUNS):
             file = Path(folder, run)
-            command = [sys.executable, "-c", _CHILD, str(root), run, format, kernel, str(file)]
+            command = [sys.executable, "-c", _CHILD, str(root), run, str(file)]
             child = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=folder)
             if child.returncode:
                 errors = [line for line in child.stderr.splitlines() if "Error" in line.partition(" ")[0]]

@@ -9,6 +9,8 @@ from torch import Tensor
 from ..kernels.problems import Problem
 from .reference import meaning
 
+MARGIN = 1.05
+
 
 class Error(NamedTuple):
     """Relative to the exact result's RMS. Infinite for a wrong shape, or for a NaN where there should be none."""
@@ -34,11 +36,11 @@ def _error(have: Tensor, want: Tensor) -> Error:
     return Error(float(difference.norm()) / size, float(difference.max()) / unit, float(want.norm(math.inf)) / unit)
 
 
-def acceptable(error: Error, eager: Error, dtype: torch.dtype, tolerance: float = 0.0, margin: float = 1.05) -> bool:
+def acceptable(error: Error, eager: Error, dtype: torch.dtype, tolerance: float = 0.0) -> bool:
     """The RMS holds the rule. The worst element, which varies more by chance, catches a few stray values."""
     allowed = torch.finfo(dtype).eps / 2 + tolerance
     return (
-        error.rms <= margin * eager.rms + allowed
-        and error.worst <= 2 * (margin * eager.worst + allowed * error.peak)
+        error.rms <= MARGIN * eager.rms + allowed
+        and error.worst <= 2 * (MARGIN * eager.worst + allowed * error.peak)
         and math.isfinite(error.worst)
     )

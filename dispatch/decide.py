@@ -42,7 +42,7 @@ self_test: Callable[[Gpu, Op, torch.dtype], str | None] | None = None
 
 
 class NothingWorks(RuntimeError):
-    """Every candidate has failed on this GPU or declines the call. A patch then leaves the call to ComfyUI."""
+    """Every candidate has failed on this GPU or declines the call."""
 
 
 @lru_cache(maxsize=1024)
@@ -156,10 +156,10 @@ def _kernel(op: Op, gpu: Gpu, scope: Scope) -> str:
 def stored_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -> Verdict:
     """Starts no test. A run looks at the disk once, and again only for a verdict that was not complete."""
     store = store_for(gpu)
-    if gpu in scope.trials and not (verdict := store.verdict(op, dtype, scope.trials[gpu])).untested:
+    if (trials := scope.trials.get(gpu)) and not (verdict := store.verdict(op, dtype, trials)).untested:
         return verdict
-    scope.trials[gpu] = store.trials()
-    return store.verdict(op, dtype, scope.trials[gpu])
+    trials = scope.trials[gpu] = store.trials()
+    return store.verdict(op, dtype, trials)
 
 
 def _pinned_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -> Verdict:
@@ -169,7 +169,8 @@ def _pinned_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -
             verdict = replace(verdict, delay=f"{dtype} is not fp32, fp16 or bf16")
         elif dtype and verdict.untested and self_test and _kernel(op, gpu, scope) == "auto":
             delay = self_test(gpu, op, dtype)
-            verdict = replace(store_for(gpu).verdict(op, dtype), delay=f"not tested yet: {delay}")
+            scope.trials.pop(gpu, None)  # a failure just found holds for the other dtypes too
+            verdict = replace(stored_verdict(op, gpu, dtype, scope), delay=f"not tested yet: {delay}")
         for name, reason in verdict.failures.items():
             log_once(f"{name} is not used for {op.name} on this GPU: {reason}")
         scope.verdicts.setdefault((op, gpu, dtype), verdict)
@@ -197,7 +198,7 @@ def _first_willing(op: Op, call: Call, kernel: str, ranked: Ranking) -> Decision
         # A native backend declines many calls, and stock passes over it without a word.
         if refusals and name not in op.plans and ranked.names[0] != NATIVE:
             log_once(f"{op.name} falls back to {name}: {refusals[0]}")
-            return Decision(op.name, name, refusals[0], runner)
-        return Decision(op.name, name, ranked.reason, runner)
+            return Decision(name, refusals[0], runner)
+        return Decision(name, ranked.reason, runner)
     why = "; ".join(refusals or [ranked.reason])
     raise NothingWorks(f"nothing that works on this GPU can run {op.name} ({why}). The `report` command says more.")

@@ -73,8 +73,9 @@ def _installed(*distributions: str) -> str:
 
 
 def _source_hash() -> str:
-    """The kernels, and the rows that hold their cases."""
+    """The kernels, their cases, and what judges them."""
     digest = hashlib.sha256()
-    for path in sorted([*ROOT.glob("kernels/**/*.py"), *ROOT.glob("dispatch/ops/*.py")]):
+    patterns = ("kernels/**/*.py", "dispatch/**/*.py", "selftest/judge.py")
+    for path in sorted(path for pattern in patterns for path in ROOT.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -15,8 +15,9 @@ Call = dict[str, Any]  # keyword arguments, named as the public op names them
 class Case:
     """A call that stands for others.
 
-    `check` and `time` cases together reach every launch config, in little enough memory for the self-test, and one
-    `time` case stands for each size class. `bench` cases are full size. `compile` cases add rare variants.
+    `check` and `time` cases together reach every launch config, in little enough memory for the self-test, and a
+    `time` case stands for its size class and for neighbours that have none. `bench` cases are full size. `compile`
+    cases add rare variants.
     """
 
     name: str
@@ -47,9 +48,9 @@ class Op:
         return inspect.signature(self.problem).parameters
 
 
-def timed(build: Callable[..., Call], small: int = 1, **options: Any) -> tuple[Case, ...]:
-    """A small, a medium and a large `time` case, from a `build(sample, rows, **options)`. None fills its tiles."""
-    return tuple(case(f"{rows} rows", build, "time", rows=rows, **options) for rows in (small, 301, 2101))
+def timed(build: Callable[..., Call], fewest: int = 1, **options: Any) -> tuple[Case, ...]:
+    """Three `time` cases, the last one large, from a `build(sample, rows, **options)`. None fills its tiles."""
+    return tuple(case(f"{rows} rows", build, "time", rows=rows, **options) for rows in (fewest, 301, 2101))
 
 
 def case(name: str, build: Callable[..., Call], use: Any = "check", **options: Any) -> Case:

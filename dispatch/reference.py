@@ -1,4 +1,4 @@
-"""Each problem's formula in plain torch.
+"""Each problem's formula in plain torch. The convolutions' are beside their rows, in `ops/conv.py`.
 
 In fp64 it is what results are judged against. It leaves out the quantization of activations, which is an error like
 any other. In the input's own dtype it serves linears on cards where comfy-kitchen's eager kernel cannot run.

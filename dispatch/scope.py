@@ -32,7 +32,6 @@ class Setting:
 
 
 class Decision(NamedTuple):
-    op: str
     implementation: str
     reason: str
     run: Runner

@@ -6,7 +6,7 @@ from .op import Op
 from .ops import adaln, attention, conv, fused, int8, narrow_floats, narrow_ints, rope
 
 _ROWS = (rope, int8, narrow_ints, narrow_floats, adaln, attention, fused, conv)
-OPS = {op.name: op for family in _ROWS for op in family.OPS}
+OPS = {op.name: op for module in _ROWS for op in module.OPS}
 FAMILIES = tuple(dict.fromkeys(op.family for op in OPS.values()))
 
 

@@ -1,4 +1,5 @@
 """Triton kernels. Nothing here knows comfy-kitchen or ComfyUI.
 
-`problems`, `plan`, `gpu`, `tuning` and `strides` import without Triton, so the pack loads where it is missing.
+`problems`, `conv_problems`, `plan`, `gpu`, `tuning` and `strides` import without Triton, so that the pack loads where
+it is missing.
 """

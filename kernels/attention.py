@@ -1,9 +1,9 @@
 """Attention without the score matrix: a tile of queries sweeps the keys, summing `2^(score - top) * v`.
 
 Any `top` gives the same quotient, unless a sum overflows. The usual one is the highest score so far, at the price of
-rescaling every sum for each tile of keys. bf16 has fp32's range, so there `top` is fixed from the first keys. A row
-that does overflow is stored as NaN, and a second launch mends such tiles in the usual way. One kernel with both sweeps
-would take more registers than either.
+rescaling every sum for each tile of keys. bf16 has fp32's range, so a large problem fixes `top` from the first keys.
+A row that does overflow is stored as NaN, and a second launch mends such tiles in the usual way. One kernel with both
+sweeps would take more registers than either.
 
 Inputs are [batch, heads, tokens, channels] with any strides but the last, which is 1. The result lies token by token,
 as the projection after it wants. Scores and sums are fp32; the weights are cut to v's type for the second product.
@@ -24,7 +24,8 @@ from .strides import common_unit, steps
 from .tuning import size_class
 
 WIDEST_HEAD = 256
-# A fixed top lies this many octaves above the first keys' highest score. Later scores then have 140 of room above it.
+# A fixed top lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
+# and v as small as 2^-80.
 HEADROOM = tl.constexpr(40.0)
 LARGEST_SUM = tl.constexpr(2.0**100)
 

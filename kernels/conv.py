@@ -190,7 +190,7 @@ def _residual(residual: Tensor | None) -> dict[str, int]:
     return {**strides(residual=residual.flatten(2)[:, :, :1]), "PER_IMAGE": True}
 
 
-def _cut(x: Tensor, residual: Tensor | None, out: Tensor, read: Any, written: Any) -> tuple[Tensor, Any, Tensor]:
+def _piece(x: Tensor, residual: Tensor | None, out: Tensor, read: Any, written: Any) -> tuple[Tensor, Any, Tensor]:
     return x[read], None if residual is None else residual.expand(out.shape)[written], out[written]
 
 
@@ -217,7 +217,7 @@ class ConvPlan(Plan):
             bottom = (part.stop - 1) * p.stride[-2] - pads["pad_y"] + (p.weight.shape[-2] - 1) * p.dilation[-2] + 1
             read = slice(max(top, 0), bottom if part.stop < lines else None)
             where = (images, ..., read, slice(None)), (images, ..., slice(part.start * up, part.stop * up), slice(None))
-            x, residual, out = _cut(whole_x, whole_residual, self.out, *where)
+            x, residual, out = _piece(whole_x, whole_residual, self.out, *where)
             frames, height, width = (1, *x.shape[2:])[-3:]
             out_frames, out_height, out_width = (1, *(size // up for size in out.shape[2:]))[-3:]
             rows = len(x) * out_frames * out_height * out_width
@@ -242,6 +242,6 @@ class ConvPlan(Plan):
         whole = self._relay(Norm(p.x)) if self._relay else p.x, p.residual, allocate(self.out, p.x.device)
         weight = self._reorder(p.weight)
         for launch, where in zip(self._convolve, self._cuts, strict=True):
-            x, residual, out = whole if len(self._cuts) == 1 else _cut(*whole, *where)
+            x, residual, out = whole if len(self._cuts) == 1 else _piece(*whole, *where)
             launch(x, weight, p.bias, residual, out)
         return whole[2]

@@ -16,7 +16,7 @@ from torch import Tensor
 from .conv import product, splits
 from .conv_layout import SPAN, aligned, blank_image
 from .conv_problems import QUERIES, PixelAttention
-from .conv_tiles import attention_tile, programs_at_once
+from .conv_tiles import programs_at_once, vae_attention_tile
 from .gemm import tile_of
 from .gpu import Gpu
 from .numerics import index, store
@@ -86,7 +86,7 @@ class PixelAttentionPlan(Plan):
         if not (p.q.dtype == p.k.dtype == p.v.dtype and p.q.numel()) or p.q.shape[1] % 8:
             raise Declined("tensors that are empty, of different types, or not a multiple of 8 channels wide")
         dtype, channels, keys = p.q.dtype, p.q.shape[1], p.q.shape[2:].numel()
-        tile = attention_tile(gpu, dtype)
+        tile = vae_attention_tile(gpu, dtype)
         tiles = cdiv(keys, tile.n)
         # Equal parts, of which the last overlaps the one before, share their launches.
         queries = cdiv(keys, cdiv(keys, min(QUERIES, (SPAN - 1) // (tiles * tile.n * dtype.itemsize))))

@@ -11,7 +11,7 @@ from .tuning import ConvTile, Tile, Tuning
 
 
 def _tuning(gpu: Gpu, dtype: torch.dtype) -> Tuning:
-    if not gpu.tuning.dot or (dtype == torch.bfloat16 and not gpu.tuning.bf16_dot):
+    if not gpu.tuning.can_dot(torch.float16 if dtype == torch.float32 else dtype):  # here fp32 too has a product
         raise Declined(f"{gpu.arch} has no fast {dtype} product in Triton")
     return gpu.tuning
 
@@ -27,7 +27,7 @@ def conv_tile(gpu: Gpu, dtype: torch.dtype, outputs: int, channels: int, depth: 
     return tile._replace(m=m, n=min(tile.n, max(16, power_of_2(outputs))), k=min(tile.k, k))
 
 
-def attention_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
+def vae_attention_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
     tuning = _tuning(gpu, dtype)
     m, n, _, k, warps, stages = tuning.conv_fp32
     return Tile(m, n, min(k, n), warps, stages) if dtype == torch.float32 else tuning.vae_attention

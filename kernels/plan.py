@@ -130,8 +130,9 @@ class Launch:
 
 
 class Plan:
-    """Subclasses take `(gpu, problem)`, raising `ValueError` for shapes that do not fit and `Declined` for what
-    they do not take. Once compiled, a plan is called with any problem of the same shapes, strides and dtypes."""
+    """One that the table names takes `(gpu, problem)`, raising `ValueError` for shapes that do not fit and `Declined`
+    for what it does not take. Once compiled, it is called with any problem of the same shapes, strides and dtypes.
+    """
 
     launches: Sequence[Launch]
     risk: str | None = None  # why it must not run unless the user asks for it

@@ -22,7 +22,7 @@ _COVERS = {
 
 
 def controls(*families: str) -> list[io.Input]:
-    """`enabled`, `kernel`, and an override for each of these families that the table has.
+    """`enabled`, `kernel`, and an override for each of these families.
 
     A saved workflow holds its values by position, so a node's families keep their order and new ones go last.
     """
@@ -47,7 +47,6 @@ def controls(*families: str) -> list[io.Input]:
                 tooltip=f"Overrides kernel for {_COVERS[family]}.",
             )
             for family in families
-            if family in FAMILIES
         ),
     ]
 

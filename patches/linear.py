@@ -55,19 +55,24 @@ def repeated_product(layer: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
         # Detached, a parameter keeps its memory even if the layer is moved.
         stored = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
     del stored["input"]
-    weight, traits = layer.weight, traits_of(example)
+    weight, bias, traits = layer.weight, layer.bias, traits_of(example)
 
     def again(input: Tensor) -> Tensor:
-        unchanged = layer._parameters.get("weight") is weight and not layer.weight_function
-        return product(input=input, **stored) if unchanged and traits_of(input) == traits else anew(input)
+        same = layer._parameters.get("weight") is weight and layer._parameters.get("bias") is bias
+        if same and not (layer.weight_function or layer.bias_function) and traits_of(input) == traits:
+            return product(input=input, **stored)
+        return anew(input)
 
     return again
 
 
 def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Every release casts the weight in this method, wherever it then dequantizes it.
-    stock = not torch.compiler.is_compiling() and is_stock(original)
-    result = direct_product(layer, input, kwargs.get("weight_only_quant") is True) if stock else None
+    result = None
+    if not torch.compiler.is_compiling() and is_stock(original):
+        # Outside inference mode, torch splits some products up, and comfy-kitchen then dequantizes for them.
+        quantized = kwargs.get("weight_only_quant") is True and torch.is_inference_mode_enabled()
+        result = direct_product(layer, input, quantized)
     return original(layer, input, *args, **kwargs) if result is None else result
 
 

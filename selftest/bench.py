@@ -11,29 +11,20 @@ from ..dispatch.table import usable_ops
 from ..kernels.gpu import INTERPRETED
 from .display import BadInput, format_table, progress, show
 
-MODELS = (
-    "step",
-    "token",
-    "vae",
-    "template",
-    "sweep",
-    "coder_sweep",
-    "op_sweep",
-    "leaks",
-    "triton_backend",
-)  # modules of `benchmarks`
+# Modules of `benchmarks`.
+MODELS = ("step", "token", "vae", "sdxl", "template", "sweep", "clip_vae_sweep", "op_sweep", "leaks", "triton_backend")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", default="", metavar="PATTERN", help="only the ops whose name matches")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument(
-        "--small", action="store_true", help="1, 301 and 2101 rows in wall time, not full size in GPU time"
+        "--small", action="store_true", help="the self-test's sizes in wall time, not full size in GPU time"
     )
     parser.add_argument(
         "--kitchen-triton", action="store_true", help="time comfy-kitchen's Triton backend too; it can fault the GPU"
     )
-    parser.add_argument("--model", choices=MODELS, help="time a full-size model with random weights; needs ComfyUI")
+    parser.add_argument("--model", choices=MODELS, help="a model with random weights, or a sweep; most need ComfyUI")
 
 
 def _cell(value: Any) -> Any:

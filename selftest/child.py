@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from ..kernels.gpu import INTERPRETED
 from .keeper import STOP_SECONDS
 
 POLL_SECONDS = 0.1
+COMPILER_ERROR = re.compile(r"\berror:.{0,200}")  # Triton 3.8 and 3.9 can print one and still return a binary
 HERE = Path(__file__).resolve().parent
 
 # Python's own way to start a child needs `fork` or imports the main script again, and embedded Python ignores

@@ -1,7 +1,6 @@
 """Children that compile, and the rules that a binary must meet. LLVM ends its process on some errors."""
 
 import queue
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from threading import Event
 from typing import Any
 
 from ..kernels.tuning import tuning_for
-from .child import Child, Lost
+from .child import COMPILER_ERROR, Child, Lost
 from .display import progress
 
 MOST_LDS = 65536
@@ -20,8 +19,7 @@ Row = dict[str, Any]
 
 
 def _faults(arch: str, reply: Row, output: str) -> Iterator[str]:
-    # Triton 3.8 and 3.9 can print an error and still return a binary.
-    if printed := re.search(r"\berror:.{0,200}", output, re.IGNORECASE):
+    if printed := COMPILER_ERROR.search(output):
         yield printed[0].strip()
     if "raised" in reply:
         yield reply["raised"]

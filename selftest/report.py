@@ -15,7 +15,7 @@ from comfy_kitchen import registry
 from ..dispatch.candidates import triton_fault
 from ..dispatch.fingerprint import ROOT, versions
 from ..dispatch.store import store_for
-from ..kernels.gpu import Gpu
+from ..kernels.gpu import Gpu, triton_version
 from .display import format_table, show
 from .location import add_location_argument, use_location
 from .results import choices, format_choices, gpus
@@ -86,7 +86,7 @@ def _traps() -> Iterator[str]:
         yield "HSA_OVERRIDE_GFX_VERSION is set: kernels are compiled for the card it names, not for the real one."
     if versions()["kitchen"].endswith(" 0.2.20"):
         yield "comfy-kitchen 0.2.20's Triton rope faults the GPU on Krea2. It runs only if this pack is switched off."
-    triton = "" if fault else ".".join(sys.modules["triton"].__version__.split(".")[:2])
+    triton = "" if fault else ".".join(map(str, triton_version()))
     for gpu in gpus():
         if gpu.amd:
             yield from _amd_traps(gpu, triton)

@@ -17,7 +17,7 @@ from ..dispatch.store import INTERPRETER, Store, Subject, dtype_name
 from ..dispatch.verdicts import FAILED, PASSED, REFERENCE, SKIPPED, Trial
 from ..kernels.gpu import Gpu
 from ..kernels.plan import Declined
-from .child import POLL_SECONDS, Child, Lost
+from .child import COMPILER_ERROR, POLL_SECONDS, Child, Lost
 
 STEP_SECONDS = {
     "start": 120, "precompile": 30, "build": 60, "compile": 90, "reference": 60, "run": 45, "time": 60, "rest": 10,
@@ -26,7 +26,6 @@ MEMORY = 2 * 2**30  # of the GPU's, with the child's own context
 IDLE_SECONDS = 30
 
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED|bad_alloc|not enough memory|can't alloc")
-_COMPILER_ERROR = re.compile(r"\berror:.*")  # Triton 3.8 and 3.9 can print one and still return a binary
 _KILLED = (-9, -signal.SIGTERM)  # by a user, or by the system when memory runs out
 
 Tick = Callable[[int, int], None]  # takes the steps done and their total, several times a second. It may raise.
@@ -150,8 +149,8 @@ class Supervisor:
         except Lost:
             self._stop_child()
             return
-        if complaint := _COMPILER_ERROR.search(child.output):  # the binary is cached now, so this would not recur
-            raise _Failure(name, Check("its cases"), f"the compiler printed {complaint[0][:200]}")
+        if complaint := COMPILER_ERROR.search(child.output):  # the binary is cached now, so this would not recur
+            raise _Failure(name, Check("its cases"), f"the compiler printed {complaint[0]}")
 
     def _trial(self, task: Task, name: str, checks: Iterator[tuple[Check, Callable[[], None]]]) -> Trial:
         eager = self.store.verdict(task.op, task.dtype).trials.get("eager", Trial(SKIPPED))
@@ -185,8 +184,8 @@ class Supervisor:
                     raise Deferred("the test process was killed") from None
                 reply = {"wrong": f"{'the compiler ' * (not launches)}{lost}"}
             wrong = reply.get("wrong") or ("raised" in reply and f"raised {reply['raised']}")
-            if not launches and (complaint := _COMPILER_ERROR.search(child.output)):
-                wrong = f"{wrong}; " * bool(wrong) + f"the compiler printed {complaint[0][:200]}"
+            if not launches and (complaint := COMPILER_ERROR.search(child.output)):
+                wrong = f"{wrong}; " * bool(wrong) + f"the compiler printed {complaint[0]}"
             if "declined" in reply:
                 raise Declined(reply["declined"])
             if not wrong:

@@ -11,6 +11,7 @@ import torch
 from comfyui_amd_kernels.dispatch.candidates import plan_of
 from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.selftest.compile_worker import binary_of, stand_in
 
 LENGTHS = (4352, 4353, 4359, 4360, 4608)
@@ -22,7 +23,11 @@ for op in OPS.values():
         if case.use in ("check", "time") and length:
             calls = [case.build(Sample("meta", torch.bfloat16), **dict.fromkeys(length, size)) for size in LENGTHS]
             for plan in op.plans:
-                binaries = {tuple(map(binary_of, plan_of(op, plan, gpu, call).launches)) for call in calls}
+                try:
+                    binaries = {tuple(map(binary_of, plan_of(op, plan, gpu, call).launches)) for call in calls}
+                except Declined as refusal:
+                    assert "no such tile" in str(refusal)
+                    continue
                 assert all(binary for launches in binaries for binary in launches)
                 counts[f"{op.name}, {case.name}, {plan}"] = len(binaries)
 print(json.dumps(counts))

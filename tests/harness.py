@@ -117,10 +117,10 @@ def _order(tensor):
     return sorted((axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1), key=tensor.stride)
 
 
-def assert_accurate(name, call, run=None):
+def assert_accurate(name, call):
     """The accuracy rule, and eager's shapes, dtypes and layouts. Returns the result."""
     problem, want, stock = problem_of(OPS[name], call), exact(name, call), eager(name, **call)
-    result = run() if run else ours(name, **call)
+    result = ours(name, **call)
     assert_laid_out_like(result, stock, *(call[key] for key in ("x", "q", "k", "xq", "xk") if key in call))
     error, allowed = error_of(problem, result, want), error_of(problem, stock, want)
     assert acceptable(error, allowed, problem.workload()[0], OPS[name].tolerance), f"{error}, and eager's {allowed}"

@@ -147,7 +147,7 @@ def _heads(s: Sample, channels: int, size: tuple[int, ...]) -> Call:
 
 
 def _sized(build: Callable[..., Call], large: tuple[int, int] = (250, 261), **options: Any) -> tuple[Any, ...]:
-    """One `time` case for each size class. They share a binary, as all resolutions do."""
+    """A small, a medium and a large `time` case. They share a binary, as all resolutions do."""
     return tuple(case(f"{h}x{w}", build, "time", size=(h, w), **options) for h, w in ((15, 17), (61, 67), large))
 
 

@@ -114,6 +114,7 @@ def _product_call(
 def _product_cases(w4a8: bool) -> tuple[Any, ...]:
     return (
         *timed(_product_call, w4a8=w4a8),
+        case("a few rows", _product_call, "time", rows=7, w4a8=w4a8),
         case("SwiGLU", _product_call, rows=1001, w4a8=w4a8, ending="swiglu", outputs=1008),
         case("style reference", _product_call, rows=501, w4a8=w4a8, ending="split", outputs=1008, batch=2),
         case("Krea2, residual", _product_call, "bench", rows=KREA2_TOKENS, w4a8=w4a8),

@@ -74,7 +74,7 @@ def linear_cases(
 def stream_cases(build: Callable[..., Call], **options: Any) -> tuple[Case, ...]:
     """From a `build(sample, rows, columns, **options)`."""
     return (
-        *timed(build, small=5, columns=6144, **options),
+        *timed(build, fewest=5, columns=6144, **options),
         case("Krea2, N 16384, K 6144", build, "bench", rows=16384, columns=6144, **options),
     )
 

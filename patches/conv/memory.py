@@ -10,7 +10,8 @@ from comfy.ldm.modules.diffusionmodules import model as kl
 from comfy.ldm.wan import vae as wan
 
 from ...dispatch.decide import stored_verdict
-from ...dispatch.ops.conv import CONV, IMAGE_NORM, OPS
+from ...dispatch.ops.conv import CONV, IMAGE_NORM
+from ...dispatch.ops.conv import OPS as CONV_OPS
 from ...dispatch.scope import Scope, current_scope
 from ...kernels.conv_problems import QUERIES
 from ...kernels.gpu import INTERPRETED, gpu_of
@@ -42,7 +43,7 @@ def _is_ours(vae: Any, model: Any) -> bool:
         return False
     # Asking for a ranking would start the self-test now, before ComfyUI has made room for it.
     tests = not INTERPRETED and current_scope().setting.kernel_for(CONV.family) == "auto"
-    if tests and any(stored_verdict(op, gpu, dtype, current_scope()).untested for op in OPS):
+    if tests and any(stored_verdict(op, gpu, dtype, current_scope()).untested for op in CONV_OPS):
         return False
     return all(trust.runs_on_ours(op, x) for op in (CONV, IMAGE_NORM))
 

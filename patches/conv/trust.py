@@ -141,6 +141,8 @@ def forward(recipe: Recipe, original: Forward, block: Any, *args: Any, **kwargs:
         kind = (recipe, parts, args[0].dtype, *map(type, args), *kwargs, *map(type, kwargs.values()))
         if matches.get(kind) is None:
             matches[kind] = _rehearse(recipe, original, block, *args, **kwargs)
+        if matches[kind] is None:
+            raise Declined("the stock one gave no finite result to compare with")
         if not matches[kind]:
             log_once(f"{recipe.name} is not fused: it did not match the stock one")
             raise Declined("it did not match the stock one")

@@ -42,8 +42,8 @@ class _UnusualCall(Declined):
 
 class _Run:
     def __init__(self) -> None:
-        self.blocks: WeakKeyDictionary[Any, tuple[list[Any], int]] = WeakKeyDictionary()
-        self.traits: dict[Hashable, int] = {}  # numbered, because they are slow to hash for every call
+        self.blocks: WeakKeyDictionary[Any, tuple[list[Any], object]] = WeakKeyDictionary()
+        self.traits: dict[Hashable, object] = {}  # a token for each, because they are slow to hash in every call
         self.objections: dict[Hashable, str | None] = {}  # by kind of block and call; None once it has matched
 
 
@@ -140,12 +140,12 @@ def forward(recipe: Recipe, original: Callable[..., Any], block: Any, *args: Any
             raise Declined("gradients are on")
         if (described := run.blocks.get(block)) is None:
             parts, traits = _describe(recipe, original, block)
-            described = run.blocks[block] = parts, run.traits.setdefault(traits, len(run.traits))
-        parts, number = described
+            described = run.blocks[block] = parts, run.traits.setdefault(traits, object())
+        parts, token = described
         if is_hooked(parts):
             raise Declined("a layer is hooked or wrapped, as by a bypass LoRA")
         given = (type(value) for value in args), (name for name, value in kwargs.items() if value is not None)
-        kind = (number, streams[0].device, streams[0].dtype, *given[0], *given[1])
+        kind = (token, streams[0].device, streams[0].dtype, *given[0], *given[1])
         if objection := run.objections.get(kind):
             raise Declined(objection)
         fused = recipe.fused(block, *args, **kwargs)

@@ -1,15 +1,12 @@
 """Running a tiny model with and without the pack."""
 
 import torch
+from host.helpers import difference
 
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 
 OFF, OURS = Setting(enabled=False), Setting(kernel="triton")
 BLOCKS = {"krea2": {"krea2_block"}, "flux": {"flux_double_block", "flux_single_block"}}
-
-
-def difference(ours, stock):
-    return float((ours.double() - stock.double()).norm() / stock.double().norm())
 
 
 def assert_close(ours, stock, quantized=False):

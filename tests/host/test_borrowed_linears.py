@@ -92,6 +92,7 @@ def test_layouts_of_a_newer_kitchen_are_left_alone(comfyui, make, device):
 
 
 @pytest.mark.parametrize(("format", "name"), [("int8", "int8_linear"), ("w4a8", "w4a8_int8_linear")])
+@torch.inference_mode()
 def test_an_integer_layer_reaches_the_op_that_its_weight_would(make, device, triton, monkeypatch, format, name):
     layer, input = make(format, emulated=False), rows(device, 3, 256, dtype=torch.bfloat16)
     want = torch.nn.functional.linear(input, layer.weight, layer.bias)
@@ -102,6 +103,7 @@ def test_an_integer_layer_reaches_the_op_that_its_weight_would(make, device, tri
 
 @pytest.mark.parametrize("where", [type, lambda layer: layer], ids=["class", "instance"])
 @pytest.mark.parametrize(("format", "emulated"), [("fp8", True), ("int8", False)])
+@torch.inference_mode()
 def test_another_packs_product_is_kept(make, device, monkeypatch, format, emulated, where):
     layer, theirs = make(format, emulated=emulated), rows(device, 1, 64)
     monkeypatch.setattr(where(layer), "_forward", lambda *arguments: theirs)
@@ -113,13 +115,18 @@ def _new_weight(layer, input):
     return input
 
 
+def _new_bias(layer, input):
+    layer.bias = torch.nn.Parameter(layer.bias + 1, False)
+    return input
+
+
 def _patch_weight(layer, input):
     layer.weight_function = [torch.neg]
     return input
 
 
 @pytest.mark.parametrize(
-    "change", [_new_weight, _patch_weight, lambda layer, x: x.repeat(3, 1), lambda layer, x: x.half()]
+    "change", [_new_weight, _new_bias, _patch_weight, lambda layer, x: x.repeat(3, 1), lambda layer, x: x.half()]
 )
 def test_a_repeated_product_follows_its_layer_and_its_input(make, device, triton, change):
     from comfyui_amd_kernels.patches.linear import repeated_product

@@ -115,7 +115,6 @@ def test_inputs_keep_the_order_that_saved_workflows_have(server):
     assert set(FAMILIES) <= set(released["AMDKernelsModel"])
     for node, (first, *families) in released.items():
         info = server.request(f"/object_info/{node}")[node]
-        families = [family for family in families if family in FAMILIES]
         assert info["input_order"]["required"] == [first, "enabled", "kernel"]
         assert info["input_order"]["optional"][: len(families)] == families
         inputs = info["input"]["required"] | info["input"]["optional"]

@@ -2,13 +2,12 @@
 
 from functools import cache, partial
 
-import comfy.ldm.wan.vae
 import comfy.sd
 import pytest
 import torch
 from comfy.quant_ops import QUANT_ALGOS
 
-from comfyui_amd_kernels.benchmarks import models, sampling
+from comfyui_amd_kernels.benchmarks import models, sampling, vae_models
 
 from .testing_nodes import accept_tiny_text_encoders
 
@@ -36,11 +35,6 @@ def sample(model, steps=1, pixels=32, tokens=2, cfg=1.0, batch=1, cond=None, **o
     return sampling.sample(model, sampling.Job(pixels, pixels, batch=batch, cfg=cfg, steps=steps), *prompts, **options)
 
 
-def _wan_vae():
-    sizes = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
-    return comfy.ldm.wan.vae.WanVAE(dim=8, z_dim=16, **sizes)
-
-
 def require(format):
     if format in models.FORMATS and models.FORMATS[format].config["format"] not in QUANT_ALGOS:
         pytest.skip(f"this ComfyUI does not load {format}")
@@ -50,7 +44,7 @@ def require(format):
 def _weights(name, format, **options):
     require(format)
     if name == "vae":
-        return models.random_weights(_wan_vae, "bf16", ())
+        return vae_models.vae_weights("krea2", width=8)
     if name in ("qwen", "krea2_qwen"):
         accept_tiny_text_encoders()
         return models.qwen_weights(format, **(QWEN if name == "qwen" else KREA2_QWEN) | QWEN_HEADS | options)
@@ -63,14 +57,14 @@ def weights(name, format="bf16", **options):
     return {key: tensor.clone() for key, tensor in _weights(name, format, **options).items()}
 
 
-def lora(name, rank=4):
+def lora(name):
     """For one small layer, since a merge is slow in the interpreter, and strong enough to show."""
     prefix = "text_encoders.qwen3vl_4b.transformer." if "qwen" in name else "diffusion_model."
     layer, random = LORA_LAYERS[name], partial(torch.randn, generator=torch.Generator().manual_seed(1))
     outputs, depth = _weights(name, "bf16")[f"{layer}.weight"].shape
     return {
-        f"{prefix}{layer}.lora_up.weight": random(outputs, rank) * 2,
-        f"{prefix}{layer}.lora_down.weight": random(rank, depth) * depth**-0.5,
+        f"{prefix}{layer}.lora_up.weight": random(outputs, 4) * 2,
+        f"{prefix}{layer}.lora_down.weight": random(4, depth) * depth**-0.5,
     }
 
 
@@ -86,11 +80,6 @@ def clip(format="bf16", name="qwen", **options):
     if format == "fp8_unscaled":  # the loader takes an encoder's dtype from its norms
         state = {key: tensor.to(torch.float8_e4m3fn) for key, tensor in state.items()}
     return comfy.sd.load_text_encoder_state_dicts([state], clip_type=comfy.sd.CLIPType.KREA2)
-
-
-@torch.inference_mode()
-def vae():
-    return comfy.sd.VAE(weights("vae"))
 
 
 @torch.inference_mode()

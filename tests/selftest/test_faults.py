@@ -67,7 +67,7 @@ def test_each_launch_is_on_disk_first(tested):
 def test_a_warm_start_starts_no_child(tested, device, monkeypatch):
     with Program(tested.root, device) as again:
         monkeypatch.setattr(again.module("selftest.supervisor"), "Child", None)
-        assert again.call()[:3] == tested.call()[:3]
+        assert again.call()[:2] == tested.call()[:2]
         assert "not tested" not in again.call().reason
 
 

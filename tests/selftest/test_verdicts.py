@@ -131,6 +131,17 @@ def test_a_new_verdict_holds_from_the_next_run(card, device, launches):
     assert list(runs(first)) == [("apply_rope", "triton")]
 
 
+def test_a_failure_found_in_a_run_holds_for_its_other_dtypes(card, device, monkeypatch):
+    def crash(gpu, op, dtype):
+        store.store_for(gpu).record((op.name, "float16", "triton"), Trial("failed", "crashed"))
+
+    op, scope = OPS["apply_rope"], Scope()
+    card(op, eager=passed(small=2), triton=passed(small=1))
+    monkeypatch.setattr(decide, "self_test", crash)
+    for dtype in (torch.float16, torch.bfloat16):
+        assert decide.decide(op, op.cases[0].build(Sample(device, dtype)), scope).implementation == "eager"
+
+
 def test_one_row_and_a_few_have_verdicts_of_their_own(card, device):
     card(OP, eager=passed(single=2, small=2), triton=passed(single=1, small=3))
     calls = (OP.cases[0].build(Sample(device, torch.bfloat16), rows=rows, outputs=16, depth=64) for rows in (1, 2))
@@ -148,13 +159,14 @@ def test_a_call_that_ours_declines_goes_to_the_next(card, device):
     card(OPS["apply_rope"], eager=passed(small=2), triton=passed(small=1))
     call = rope_call(device)
     call["xq"].requires_grad_()
-    assert decide.decide(OPS["apply_rope"], call, Scope())[1:3] == ("eager", "our kernels have no gradient")
+    assert decide.decide(OPS["apply_rope"], call, Scope())[:2] == ("eager", "our kernels have no gradient")
 
 
 def test_triton_and_eager_never_wait(card, device, monkeypatch):
     monkeypatch.setattr(decide, "self_test", pytest.fail)
     for kernel in ("triton", "eager"):
-        assert decide.decide(OPS["apply_rope"], rope_call(device), Scope(Setting(kernel=kernel)))[1] == kernel
+        decision = decide.decide(OPS["apply_rope"], rope_call(device), Scope(Setting(kernel=kernel)))
+        assert decision.implementation == kernel
 
 
 def test_when_everything_failed_the_error_says_so(card, device):

@@ -36,10 +36,10 @@ def open_browser():
 
 
 class Editor:
-    def __init__(self, browser, server, settings=None, **options):
+    def __init__(self, browser, server):
         self.server, self.errors = server, []
-        server.request("/settings", _SETTINGS | (settings or {}))
-        options = {"viewport": {"width": 1280, "height": 720}, "reduced_motion": "reduce"} | options
+        server.request("/settings", _SETTINGS)
+        options = {"viewport": {"width": 1280, "height": 720}, "reduced_motion": "reduce"}
         self.page = browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options)
         self.page.set_default_timeout(PATIENCE)
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))

@@ -75,14 +75,14 @@ def switches(prompt):
     return [prompt[value[0]]["inputs"]["value"] if isinstance(value, list) else value for value in values]
 
 
-def assert_inserted(before, after, count=3):
+def assert_inserted(before, after):
     """The prompts differ only in that whatever read a loader now reads our node, which reads the loader."""
     through = {tuple(node["inputs"][OURS[node["class_type"]]]): [key, 0] for key, node in ours_in(after).items()}
-    assert len(through) == count and all("Loader" in before[key]["class_type"] for key, _ in through)
+    assert len(through) == 3 and all("Loader" in before[key]["class_type"] for key, _ in through)
     for key, node in before.items():
         rewired = {name: through.get(tuple(v), v) if isinstance(v, list) else v for name, v in node["inputs"].items()}
         assert after[key]["inputs"] == rewired
-    assert switches(after) == [True] * count
+    assert switches(after) == [True] * 3
 
 
 def overlaps(workflow):
