@@ -10,11 +10,14 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # Label, file, the values that pick its row, and the speed-up's column.
 BARS = (
+    ("Krea2 int8 template", "template", {"run": "int8"}, "speed-up"),
+    ("Krea2 fp8 template", "template", {"run": "fp8"}, "speed-up"),
     ("Krea2 int8 step", "step", {"model": "krea2 int8"}, "speed-up"),
     ("Krea2 fp8 step", "step", {"model": "krea2 fp8"}, "speed-up"),
     ("Krea2 bf16 step", "step", {"model": "krea2 bf16"}, "speed-up"),
     ("Flux.1 int8 step", "step", {"model": "flux int8"}, "speed-up"),
     ("Flux.1 fp8 step", "step", {"model": "flux fp8"}, "speed-up"),
+    ("SDXL step", "sdxl", {"choice": "pack"}, "speed-up"),
     ("Prompt enhancer token", "token", {"choice": "pack"}, "wall speed-up"),
     ("Krea2 VAE decode", "vae", {"case": "krea2 decode"}, "over cuDNN"),
     ("Flux VAE decode", "vae", {"case": "flux decode"}, "over cuDNN"),
@@ -35,7 +38,7 @@ def main() -> None:
         for _, name, wanted, column in BARS
     ]
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
-    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 4.6), layout="constrained")
     axes.bar_label(axes.barh([bar[0] for bar in BARS], values, color="#3572a5"), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
