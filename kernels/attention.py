@@ -90,6 +90,7 @@ def attention_kernel(
     query = program % tiles * M + tl.arange(0, M)[:, None]
     out_ptr += (batch * queries * heads + head) * CHANNELS
     if TOP == "rising":
+        # `mend` is 1 after a launch with a fixed top, and then only a tile with a NaN goes on. With 0, all do.
         earlier = load(out_ptr + query * heads * CHANNELS, (query < queries) & (mend != 0))
         if tl.max(tl.where(earlier == earlier, 0, 1)) < mend:
             return
