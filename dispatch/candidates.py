@@ -143,6 +143,8 @@ def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True) -> Runner:
         if plan.risk and not risky:
             raise Declined(plan.risk)
         _compile(plan)
+        if guard := op.guard:
+            return lambda **call: plan(guard(describe(**call)))
         return lambda **call: plan(describe(**call))
     if name == "torch":
         if not op.eager_needs_int_mm:

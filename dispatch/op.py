@@ -38,6 +38,8 @@ class Op:
     stock: Callable[[str, Call], Callable[..., Any]] | None = None
     other_peers: tuple[str, ...] = ()  # more names that `stock` takes, for the benchmark alone
     needs: str | None = None  # the comfy-kitchen op that `stock` calls, if older releases lack it
+    # Before each launch of ours: raises for what shapes and strides do not show, or else returns the problem.
+    guard: Callable[[Any], Problem] | None = None
     eager_needs_int_mm: bool = False
     stock_levels: int = 0  # that stock's kernels round the rows to, if they are coarser than ours by design
     # Error allowed on top of the accuracy rule, relative to the result's RMS.

@@ -13,18 +13,11 @@ from ..sample import KREA2_TOKENS, Sample
 
 
 def _problem(norm: bool, single: bool, split_half: bool, in_place: bool) -> Callable[..., Rope]:
-    def checked(p: Rope) -> Rope:
-        """An overlap does not show in shapes and strides, so every call in place is checked."""
-        if in_place and not p.freqs.is_meta:
-            # Only the kitchens that have such ops have this module, which their eager backend imports.
-            comfy_kitchen._rope_utils.check_rope_inplace(*p.xs, readonly=(p.freqs, *p.gains))
-        return p
-
     def rope(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Rope:
-        return checked(Rope((xq, xk), freqs_cis, (), 0.0, split_half, 0, in_place))
+        return Rope((xq, xk), freqs_cis, (), 0.0, split_half, 0, in_place)
 
     def rope1(x: Tensor, freqs_cis: Tensor) -> Rope:
-        return checked(Rope((x,), freqs_cis, (), 0.0, split_half, 0, in_place))
+        return Rope((x,), freqs_cis, (), 0.0, split_half, 0, in_place)
 
     def rms_rope(
         q: Tensor,
@@ -36,14 +29,20 @@ def _problem(norm: bool, single: bool, split_half: bool, in_place: bool) -> Call
         rot_dim: int = 0,
     ) -> Rope:
         gains = (q_scale, q_scale if k_scale is None else k_scale)
-        return checked(Rope((q, k), freqs_cis, gains, epsilon, split_half, rot_dim, in_place))
+        return Rope((q, k), freqs_cis, gains, epsilon, split_half, rot_dim, in_place)
 
     def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Rope:
-        return checked(Rope((x,), freqs_cis, (scale,), epsilon, split_half, 0, in_place))
+        return Rope((x,), freqs_cis, (scale,), epsilon, split_half, 0, in_place)
 
     if norm:
         return rms_rope1 if single else rms_rope
     return rope1 if single else rope
+
+
+def _refuse_overlap(p: Rope) -> Rope:
+    # Only the kitchens that have in-place ops have this module, which their eager backend imports.
+    comfy_kitchen._rope_utils.check_rope_inplace(*p.xs, readonly=(p.freqs, *p.gains))
+    return p
 
 
 def rope_call(
@@ -89,7 +88,7 @@ def _rows() -> Iterator[Op]:
         if name == "apply_rope":
             cases += (case("past 2 GiB", rope_call, "compile", rows=151200, heads=(40, 40), packed=True, **form),)
         problem = _problem(norm, single, split_half, in_place)
-        yield Op(name, "rope", problem, {"triton": "rope.RopePlan"}, cases)
+        yield Op(name, "rope", problem, {"triton": "rope.RopePlan"}, cases, guard=_refuse_overlap if in_place else None)
 
 
 OPS = tuple(_rows())
