@@ -81,7 +81,7 @@ def tuned(tuning, **changes):
 
 def planned(name, call, gpu=GPU, plan="triton"):
     """One of our plans, with no decision and so no fallback."""
-    return bind(OPS[name], plan, gpu, call)(**call)
+    return bind(_row(name, ()) if OPS[name].guard else OPS[name], plan, gpu, call)(**call)
 
 
 def run_plan(plan, problem):
