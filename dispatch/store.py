@@ -109,10 +109,8 @@ class Store:
             _remove(mark)
 
     def _marks(self) -> list[Path]:
-        with suppress(OSError):  # every run looks, and `glob` would take several times as long
-            names = os.listdir(self.path.parent) if self.path else ()
-            marks = (name for name in names if name.endswith(".in-flight"))
-            return [self.path.with_name(name) for name in marks if self.path and name.startswith(self.path.stem)]
+        with suppress(OSError):
+            return list(self.path.parent.glob(f"{self.path.stem}.*.in-flight")) if self.path else []
         return []
 
     def _blame(self, mark: Path) -> None:

@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     # gfx11 stores a WMMA result 16 bits at a time, unless a transpose regroups it through shared memory first.
     regroup: bool = False
     unroll: int = 1  # a loop without `tl.dot` is not pipelined, so this is what keeps several loads in flight
-    since: tuple[int, int] = (3, 4)  # for a tile among the `other`s: an older Triton spills inside its loop
+    since: tuple[int, int] = (3, 4)  # for a tile among the `other`s: an older Triton fails, or spills in its loop
 
 
 class Tiles(NamedTuple):

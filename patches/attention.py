@@ -82,12 +82,7 @@ def _plain_call(
         return None
     if not skip_reshape:
         channels = q.shape[-1] // heads
-        if (
-            not q.ndim == k.ndim == v.ndim == 3
-            or q.shape[2] % channels
-            or k.shape[2] % channels
-            or v.shape[2] % channels
-        ):
+        if any(x.ndim != 3 or x.shape[-1] % channels for x in (q, k, v)):
             return None
         q, k, v = by_head(q, channels), by_head(k, channels), by_head(v, channels)
     out = _ours(q, k, v, scale)

@@ -1,6 +1,7 @@
 """Children that compile, and the rules that a binary must meet. LLVM ends its process on some errors."""
 
 import queue
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ Row = dict[str, Any]
 
 
 def _faults(arch: str, reply: Row, output: str) -> Iterator[str]:
-    if printed := COMPILER_ERROR.search(output):
+    if printed := re.search(COMPILER_ERROR.pattern, output, re.IGNORECASE):
         yield printed[0].strip()
     if "raised" in reply:
         yield reply["raised"]

@@ -24,7 +24,6 @@ QUANTIZED_TOLERANCE = 0.05
 COMPARED_TOKENS = 256  # of each image, evenly spread
 
 _PATCHES_OUTSIDE_BLOCKS = {"post_input"}
-_NUMBERS = frozenset({bool, int, float})
 
 
 class Recipe(NamedTuple):
@@ -67,10 +66,7 @@ def note_stock(name: str, reason: str) -> None:
 
 def _describe(recipe: Recipe, original: Callable[..., Any], block: Any) -> tuple[list[Any], Hashable]:
     """A block's submodules, and a value that is equal for blocks that must behave alike."""
-    parts = [*block._modules.values()]
-    for part in parts:  # as `modules` would, in a fraction of its time: this is done for every block of every run
-        parts += part._modules.values() if part is not None else ()
-    parts = [part for part in parts if part is not None]
+    parts = list(block.modules())[1:]
     # A linear is called, not restated, so it may be another pack's: a GGUF one, say.
     restated = [type(part).forward for part in parts if "in_features" not in vars(part)]
     restated += [original, *(getattr(module, name, None) for module, name in recipe.functions)]
@@ -84,8 +80,8 @@ def _traits(module: Any) -> tuple[Any, ...]:
     if "in_features" in state:
         return type(module), state.get("quant_format"), state.get("_full_precision_mm")
     # What ComfyUI notes on a module as it loads and offloads it has "comfy" in its name, or is private.
-    numbers = [item for item in state.items() if type(item[1]) in _NUMBERS]
-    return type(module), *[(name, value) for name, value in numbers if name[0] != "_" and "comfy" not in name]
+    settings = {name: value for name, value in state.items() if name[0] != "_" and "comfy" not in name}
+    return type(module), *((name, value) for name, value in settings.items() if isinstance(value, int | float))
 
 
 def _size(x: Tensor) -> Tensor:

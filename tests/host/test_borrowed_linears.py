@@ -135,6 +135,7 @@ def test_a_repeated_product_follows_its_layer_and_its_input(make, device, triton
     product, want = repeated_product(layer, input), layer(2 * input)
     triton.decisions.clear()
     assert torch.equal(product(2 * input), want) and not triton.decisions
+    assert list(triton.served) == [("fp8_linear", "triton")]
     input = change(layer, input)
     assert torch.equal(product(input), layer(input))
 
