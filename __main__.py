@@ -10,4 +10,4 @@ if __name__ == "__main__":
     # On the path, our `nodes` and `kernels` would shadow ComfyUI's and Hugging Face's.
     sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != root]
     package = runpy.run_path(str(root / "__init__.py"))["load_package"]()
-    sys.exit(importlib.import_module(".selftest.cli", package.__name__).main(sys.argv[1:]))
+    sys.exit(importlib.import_module(".cli.main", package.__name__).main(sys.argv[1:]))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..dispatch.scope import Setting
+from ..testbed.comfyui import import_comfyui
 from .choices import difference, in_turns, pack, stock, stock_backends
-from .comfyui import import_comfyui
 
 WORDS = (1, 40, 300, 1000)
 PICTURES = ((1, 256, 256), (4, 512, 512), (1, 592, 1488), (2, 1200, 816))  # batch, height, width
@@ -34,7 +34,7 @@ def _compare(model: str, job: str, call: Callable[[Any], Any], bound: Any, plain
 
 def text_rows() -> Iterator[dict[str, Any]]:
     from ..patches.runs import Binding, bind_clip
-    from . import models
+    from ..testbed import models
 
     def encode(tokens: Any, clip: Any) -> torch.Tensor:
         return clip.encode_from_tokens_scheduled(tokens)[0][0]
@@ -48,7 +48,7 @@ def text_rows() -> Iterator[dict[str, Any]]:
 def vae_rows(name: str) -> Iterator[dict[str, Any]]:
     from ..patches.conv.vae import bind_vae
     from ..patches.runs import Binding
-    from . import vae_models
+    from ..testbed import vae_models
 
     def code(way: str, x: torch.Tensor, vae: Any) -> torch.Tensor:
         return getattr(vae, way)(x)

@@ -2,30 +2,24 @@
 
 import gc
 import random
-import sys
 from typing import Any
 
 import psutil
 import torch
 
 from .. import install
-from ..selftest.display import progress
-from .comfyui import import_comfyui
+from ..display import progress
+from ..testbed.binaries import compiled_kernels
+from ..testbed.comfyui import import_comfyui
 
 PROMPTS, EVERY = 2000, 400
-
-
-def compiled_kernels() -> int:
-    modules = (module for name, module in list(sys.modules.items()) if name.startswith("comfyui_amd_kernels.kernels."))
-    kernels = {id(value): value for module in modules for value in vars(module).values()}
-    return sum(len(cache[0]) for kernel in kernels.values() for cache in getattr(kernel, "device_caches", {}).values())
 
 
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
     install()
-    from . import models
-    from .sampling import Job, sample
+    from ..testbed import models
+    from ..testbed.sampling import Job, sample
 
     model = models.diffusion_model("krea2", "int8", features=256, heads=2, kvheads=1, layers=2, txtdim=40)
     draw, rows = random.Random(0), []

@@ -9,12 +9,12 @@ import torch
 from .. import install, uninstall
 from ..dispatch import backend
 from ..dispatch.candidates import kitchen_runner
-from ..dispatch.op import Call, Op
-from ..dispatch.sample import Sample
 from ..dispatch.scope import Scope
 from ..dispatch.table import usable_ops
+from ..display import progress
 from ..kernels.plan import Declined
-from ..selftest.display import progress
+from ..ops.op import Call, Op
+from ..ops.sample import Sample
 from ..selftest.timing import time_call
 from .choices import in_turns, stock_backends
 

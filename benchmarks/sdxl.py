@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..dispatch.scope import Setting
+from ..testbed.comfyui import import_comfyui
 from .choices import cudnn, difference, in_turns, pack, stock, stock_backends
-from .comfyui import import_comfyui
 
 SETTINGS = {"pack": Setting(), "pack, with stock attention": Setting(overrides={"attention": "eager"})}
 
@@ -27,8 +27,8 @@ def _gpu_ms(call: Callable[[], object]) -> float:
 @torch.inference_mode()
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
-    from . import other_models
-    from .sampling import Job, Run, through_the_node, timed_run
+    from ..testbed import other_models
+    from ..testbed.sampling import Job, Run, through_the_node, timed_run
 
     model = other_models.diffusion_model("sdxl", "bf16")
     model.model.diffusion_model.half().dtype = torch.float16

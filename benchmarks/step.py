@@ -12,8 +12,8 @@ from ..dispatch.store import store_for
 from ..dispatch.table import OPS
 from ..dispatch.verdicts import FAILED, Trial
 from ..kernels.gpu import gpu_of
+from ..testbed.comfyui import import_comfyui
 from .choices import difference
-from .comfyui import import_comfyui
 
 MODELS = (("krea2", "int8"), ("krea2", "fp8"), ("krea2", "bf16"), ("flux", "int8"), ("flux", "fp8"))
 
@@ -31,8 +31,8 @@ def _without_our_products(executor: Callable[..., Any], x: torch.Tensor, *args: 
 
 def _sample(model: Any) -> tuple[float, float, torch.Tensor]:
     """Milliseconds of a step in the better of two runs, MiB at the last block's peak, and the latent."""
-    from . import models
-    from .sampling import Job, timed_run
+    from ..testbed import models
+    from ..testbed.sampling import Job, timed_run
 
     # Hooks inside a block would stop its fusion. Those on the block itself do not.
     network, peaks = model.model.diffusion_model, []
@@ -54,8 +54,8 @@ def _sample(model: Any) -> tuple[float, float, torch.Tensor]:
 def measure_model(name: str, format: str) -> dict[str, Any]:
     from comfy.patcher_extension import WrappersMP
 
-    from . import models
-    from .sampling import OFF, through_the_node
+    from ..testbed import models
+    from ..testbed.sampling import OFF, through_the_node
 
     model = models.diffusion_model(name, format)
     stock_ms, stock_peak, expected = _sample(through_the_node(model, OFF))
@@ -72,7 +72,7 @@ def measure_model(name: str, format: str) -> dict[str, Any]:
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
     install()
-    from . import models
+    from ..testbed import models
 
     rows = []
     for name, format in MODELS:

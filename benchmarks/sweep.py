@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..dispatch.scope import Setting
-from ..selftest.display import progress
+from ..display import progress
+from ..testbed.comfyui import import_comfyui
 from .choices import difference, in_turns, pack, stock, stock_backends
-from .comfyui import import_comfyui
 
 STEPS = 8  # as in the templates; a job of more pixels takes 3
 SHALLOW: dict[str, dict[str, int]] = {"krea2": {"layers": 4}, "flux": {"depth": 2, "depth_single_blocks": 4}}
@@ -46,7 +46,7 @@ GROUPS: tuple[tuple[str, str, str, tuple[dict[str, Any], ...]], ...] = (
 def _model(name: str, format: str, how: str) -> Any:
     import comfy.sd
 
-    from . import models, other_models
+    from ..testbed import models, other_models
 
     if name in SHALLOW:
         model = models.diffusion_model(name, format, **SHALLOW[name])
@@ -78,8 +78,8 @@ def _without_vram() -> Iterator[None]:
 
 
 def measure_group(name: str, format: str, how: str, jobs: tuple[dict[str, Any], ...]) -> Iterator[dict[str, Any]]:
-    from . import models, other_models
-    from .sampling import Job, Run, through_the_node, timed_run
+    from ..testbed import models, other_models
+    from ..testbed.sampling import Job, Run, through_the_node, timed_run
 
     model = _model(name, format, how)
 
@@ -113,7 +113,7 @@ def measure_group(name: str, format: str, how: str, jobs: tuple[dict[str, Any], 
 
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
-    from . import models
+    from ..testbed import models
 
     rows: list[dict[str, Any]] = []
     for group in progress("Sampling", GROUPS):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .. import install
+from ..testbed.comfyui import import_comfyui
 from .choices import stock, stock_backends
-from .comfyui import import_comfyui
 from .token import PROMPT, SAMPLING
 
 ENHANCER_TOKENS = 350  # of the template's 512, what a reported run took
@@ -20,7 +20,7 @@ STAGES = ("enhancer", "encoding", "sampling", "decoding")
 
 def _stages(clip: Any, model: Any, vae: Any, skip: tuple[str, ...] = ()) -> dict[str, float]:
     """Seconds. The enhancer's text is random, so a prompt of about its length stands in for it."""
-    from .sampling import Job, timed_run
+    from ..testbed.sampling import Job, timed_run
 
     seconds = {}
 
@@ -51,7 +51,7 @@ def _row(name: str, seconds: dict[str, float], against: dict[str, float] | None 
 
 def rows() -> Iterator[dict[str, Any]]:
     import_comfyui()
-    from . import models, vae_models
+    from ..testbed import models, vae_models
 
     start = time.perf_counter()
     install()

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..selftest.display import progress
+from ..display import progress
+from ..testbed.comfyui import import_comfyui
 from .choices import pack, stock, stock_backends
-from .comfyui import import_comfyui
 
 PROMPT = "A lighthouse on a rocky coast at dusk, seen from a small boat."
 SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
@@ -57,7 +57,7 @@ def _on_the_gpu(clip: Any) -> dict[str, Any]:
 def measure() -> list[dict[str, Any]]:
     """Speed-ups are over the fastest stock choice."""
     import_comfyui()
-    from . import models
+    from ..testbed import models
 
     clip = models.text_encoder("fp8")
     choices: dict[str, Callable[[], Any]] = {"pack": pack} | {

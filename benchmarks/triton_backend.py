@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ..selftest.display import progress
+from ..display import progress
+from ..testbed.comfyui import import_comfyui
 from .choices import difference, pack
-from .comfyui import import_comfyui
 
 REFERENCE = "stock, flag off"
 RUNS = {REFERENCE: (False, False), "pack, flag on": (True, True), "stock, flag on": (False, True)}  # pack, flag
@@ -31,8 +31,8 @@ def sample_once(run: str, file: str) -> None:
     """In the child."""
     with_pack, flag = RUNS[run]
     import_comfyui(*["--enable-triton-backend"] * flag)
-    from . import models
-    from .sampling import Job, timed_run
+    from ..testbed import models
+    from ..testbed.sampling import Job, timed_run
 
     model, job = models.diffusion_model("krea2", "fp8"), Job(steps=8)
     with pack() if with_pack else nullcontext() as scope:

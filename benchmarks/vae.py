@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import uninstall
-from ..dispatch.sample import Sample
 from ..dispatch.scope import Setting
+from ..ops.sample import Sample
+from ..testbed.comfyui import import_comfyui
 from .choices import cudnn, difference, pack
-from .comfyui import import_comfyui
 from .leaks import compiled_kernels
 
 Row = dict[str, Any]
@@ -78,7 +78,7 @@ def growth(name: str, vae: Any, sample: Sample) -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     from ..patches.conv.vae import bind_vae
     from ..patches.runs import Binding
-    from . import models, vae_models
+    from ..testbed import models, vae_models
 
     device = torch.device("cuda", torch.cuda.current_device())
     sample = Sample(device, torch.float16)

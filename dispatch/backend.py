@@ -12,9 +12,9 @@ import torch
 from comfy_kitchen import NoCapableBackendError, registry
 from comfy_kitchen.constraints import FunctionConstraints, ValidationResult
 
+from ..ops.op import Call, Op
 from .candidates import name_arguments
 from .decide import gpu_for, run
-from .op import Call, Op
 from .scope import current_scope
 from .table import usable_ops
 

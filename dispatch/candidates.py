@@ -21,8 +21,8 @@ from torch import Tensor
 from ..kernels.gpu import Gpu, triton_version
 from ..kernels.plan import Declined, Plan
 from ..kernels.problems import Problem
-from .op import Call, Op
-from .reference import formula
+from ..ops.op import Call, Op
+from ..ops.reference import formula
 
 Runner = Callable[..., Any]  # takes a call's keyword arguments
 

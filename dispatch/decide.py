@@ -14,8 +14,8 @@ from ..kernels.gpu import Gpu, gpu_of
 from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS
 from ..kernels.tuning import size_class
+from ..ops.op import Call, Op
 from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, bind, plan_of, problem_of
-from .op import Call, Op
 from .scope import Decision, Scope, current_scope
 from .store import INTERPRETER, store_for
 from .verdicts import Ranking, Verdict

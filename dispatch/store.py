@@ -21,13 +21,14 @@ from typing import Any
 import torch
 
 from ..kernels.gpu import Gpu
+from ..ops.op import Op
 from .fingerprint import fingerprint
-from .op import Op
 from .verdicts import FROZE, OUTCOMES, Trial, Verdict
 
 log = logging.getLogger("comfyui_amd_kernels")
 
 FORMAT = 1
+FOLDER = "__amd_kernels"  # ComfyUI serves no folder of the user directory that begins with two underscores
 INTERPRETER = "interpreter"
 Subject = tuple[str, str, str]  # op, dtype, candidate
 

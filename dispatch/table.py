@@ -2,8 +2,8 @@
 
 from comfy_kitchen import registry
 
-from .op import Op
-from .ops import adaln, attention, conv, fused, int8, narrow_floats, narrow_ints, rope
+from ..ops import adaln, attention, conv, fused, int8, narrow_floats, narrow_ints, rope
+from ..ops.op import Op
 
 _ROWS = (rope, int8, narrow_ints, narrow_floats, adaln, attention, fused, conv)
 OPS = {op.name: op for module in _ROWS for op in module.OPS}

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..ops.op import Op
 from .candidates import FALLBACKS, NATIVE, names_of
-from .op import Op
 
 PASSED, SKIPPED, FAILED, FROZE = OUTCOMES = ("passed", "skipped", "failed", "froze")
 REFERENCE = "reference"  # is blamed like a candidate when the formula itself cannot be computed

@@ -14,9 +14,9 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ..dispatch.candidates import PLAIN_TENSORS
-from ..dispatch.op import Call, Op
 from ..dispatch.table import OPS
 from ..kernels.problems import FLOATS, FP8
+from ..ops.op import Call, Op
 from .origin import has_stock_forward, is_stock
 
 

@@ -13,8 +13,8 @@ import torch
 
 from ..dispatch.backend import takes
 from ..dispatch.decide import run
-from ..dispatch.op import Op
 from ..dispatch.table import OPS
+from ..ops.op import Op
 from .undo import Patches
 
 

@@ -13,10 +13,9 @@ import folder_paths
 import torch
 
 from ..dispatch.scope import current_scope
-from ..dispatch.store import INTERPRETER, keep_in
+from ..dispatch.store import FOLDER, INTERPRETER, keep_in
 from ..kernels.gpu import Gpu, gpu_of
 from ..selftest import service
-from ..selftest.location import FOLDER
 from ..selftest.needs import LINEARS, diffusion_ops
 from ..selftest.supervisor import MEMORY, Task, Tick
 from .undo import Patches

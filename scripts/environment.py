@@ -24,7 +24,7 @@ NOT_FOR_TESTS = ("comfy-kitchen", "comfyui-workflow-templates", "comfyui-embedde
 _FIND_COMFYUI = """
 import json, runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
-from comfyui_amd_kernels.benchmarks.comfyui import find_comfyui
+from comfyui_amd_kernels.testbed.comfyui import find_comfyui
 print(json.dumps(str(find_comfyui() or "")))
 """
 

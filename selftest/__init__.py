@@ -1,1 +1,1 @@
-"""The self-test with its child process, and the command line."""
+"""The self-test and its child process."""

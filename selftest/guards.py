@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..dispatch.op import Call
+from ..ops.op import Call
 
 BAND = 2**20  # bytes on each side
 NAN = 0xFF  # in every float format

@@ -2,9 +2,9 @@
 
 import torch
 
-from ..dispatch.accuracy import Error, acceptable
-from ..dispatch.op import Op
 from ..kernels.problems import Encode, Linear, Problem, Rows
+from ..ops.accuracy import Error, acceptable
+from ..ops.op import Op
 
 
 def _sane(problem: Problem, levels: int = 0) -> Error:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..dispatch.op import Op
 from ..dispatch.table import usable_ops
+from ..ops.op import Op
 
 LINEARS = {
     "float8_e4m3fn": "fp8_linear",

@@ -1,6 +1,5 @@
-"""`report`: what a bug report needs, and nothing that says who sent it."""
+"""What a bug report needs, and nothing that says who sent it."""
 
-import argparse
 import getpass
 import os
 import platform
@@ -15,27 +14,14 @@ from comfy_kitchen import registry
 from ..dispatch.candidates import triton_fault
 from ..dispatch.fingerprint import ROOT, versions
 from ..dispatch.store import store_for
+from ..display import format_table
 from ..kernels.gpu import Gpu, triton_version
-from .display import format_table, show
-from .location import add_location_argument, use_location
 from .results import choices, format_choices, gpus
 
 _VARIABLES = re.compile(r"(AMD|COMFYUI|CUDA|GPU|HIP|HIPBLASLT|HSA|MIOPEN|PYTORCH|ROCBLAS|ROCR|TORCH|TRITON)_")
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|URL")
 # Folder names may hold spaces and brackets, so a path runs from its first slash to the end of its last one's word.
 _PATH = re.compile(r"[^\s'\"=]*[/\\](?:.*[/\\])?[^\s,]*(?: \w+(?=$|['\",]))?")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_location_argument(parser)
-
-
-def main(args: argparse.Namespace) -> int:
-    use_location(args)
-    data = report()
-    show(args.json, data, format_report(data))
-    failed = any(row["failures"] for card in data["gpus"] for row in card["choices"])
-    return int(failed or bool(triton_fault()))
 
 
 def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:

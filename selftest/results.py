@@ -8,9 +8,9 @@ import torch
 from ..dispatch.store import INTERPRETER, dtype_name, store_for
 from ..dispatch.table import usable_ops
 from ..dispatch.verdicts import PASSED, SIZES, Ranking
+from ..display import format_table
 from ..kernels.gpu import INTERPRETED, Gpu, gpu_of
 from ..kernels.problems import FLOATS
-from .display import format_table
 from .supervisor import Task
 
 KREA2_OPS = (

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ..dispatch import decide
-from ..dispatch.op import Op
 from ..dispatch.store import INTERPRETER, Store, store_for
 from ..dispatch.verdicts import FAILED, PASSED, SKIPPED
 from ..kernels.gpu import Gpu
+from ..ops.op import Op
 from .results import gpus, krea2_tasks, stored_tasks, usual_dtype
 from .supervisor import Deferred, NoRoom, Supervisor, Task, Tick
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..dispatch.candidates import NATIVE, names_of
-from ..dispatch.op import Op
 from ..dispatch.store import INTERPRETER, Store, Subject, dtype_name
 from ..dispatch.verdicts import FAILED, PASSED, REFERENCE, SKIPPED, Trial
 from ..kernels.gpu import Gpu
 from ..kernels.plan import Declined
+from ..ops.op import Op
 from .child import COMPILER_ERROR, POLL_SECONDS, Child, Lost
 
 STEP_SECONDS = {

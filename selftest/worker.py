@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.accuracy import Error, error_of
 from ..dispatch.candidates import bind, plan_of, problem_of
-from ..dispatch.op import Call, as_tuple
-from ..dispatch.reference import formula
-from ..dispatch.sample import Sample
 from ..dispatch.table import OPS
 from ..kernels.gpu import gpu_of
 from ..kernels.plan import Declined, Launch
 from ..kernels.tuning import size_class
+from ..ops.accuracy import Error, error_of
+from ..ops.op import Call, as_tuple
+from ..ops.reference import formula
+from ..ops.sample import Sample
 from .guards import Guards
 from .judge import wrongness
 from .timing import Timing, synchronize, time_call

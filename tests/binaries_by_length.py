@@ -8,11 +8,11 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))["load_p
 
 import torch
 
+from comfyui_amd_kernels.cli.compile_worker import binary_of, stand_in
 from comfyui_amd_kernels.dispatch.candidates import plan_of
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.plan import Declined
-from comfyui_amd_kernels.selftest.compile_worker import binary_of, stand_in
+from comfyui_amd_kernels.ops.sample import Sample
 
 LENGTHS = (4352, 4353, 4359, 4360, 4608)
 

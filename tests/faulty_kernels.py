@@ -9,10 +9,11 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))["load_p
 import triton
 import triton.language as tl
 
-from comfyui_amd_kernels.dispatch.op import Case, Op
+from comfyui_amd_kernels.cli import compile, compile_worker
+from comfyui_amd_kernels.cli import main as cli
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.plan import Launch, Plan
-from comfyui_amd_kernels.selftest import cli, compile, compile_worker
+from comfyui_amd_kernels.ops.op import Case, Op
 
 serve = compile_worker.serve
 

@@ -11,18 +11,18 @@ import comfy_kitchen
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.accuracy import acceptable, error_of
 from comfyui_amd_kernels.dispatch.backend import public_call
 from comfyui_amd_kernels.dispatch.candidates import bind, problem_of
-from comfyui_amd_kernels.dispatch.op import as_tuple
-from comfyui_amd_kernels.dispatch.reference import formula
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.store import dtype_name
 from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
 from comfyui_amd_kernels.kernels import tuning
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED, gpu_of
 from comfyui_amd_kernels.kernels.plan import Launch
 from comfyui_amd_kernels.kernels.problems import FLOATS
+from comfyui_amd_kernels.ops.accuracy import acceptable, error_of
+from comfyui_amd_kernels.ops.op import as_tuple
+from comfyui_amd_kernels.ops.reference import formula
+from comfyui_amd_kernels.ops.sample import Sample
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda:0")
 GPU = gpu_of(DEVICE)

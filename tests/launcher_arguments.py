@@ -8,9 +8,9 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))["load_p
 import torch
 import triton
 
+from comfyui_amd_kernels.cli.compile_worker import stand_in
 from comfyui_amd_kernels.kernels.problems import Rows
 from comfyui_amd_kernels.kernels.rows import RowsPlan
-from comfyui_amd_kernels.selftest.compile_worker import stand_in
 
 calls, gpu = [], stand_in("gfx1151")
 triton.runtime.driver.active.launcher_cls = lambda *_: lambda *arguments: calls.append(arguments)

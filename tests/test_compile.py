@@ -33,7 +33,7 @@ def test_every_kernel_compiles_for_every_target():
     status, report = _json(ROOT, "compile", "--quick")
     assert [row for row in report["binaries"] if row["faults"]] == [] and status == 0
     assert list(report["targets"]) == TARGETS
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     kernels = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
     for arch, verdict in report["targets"].items():
         if verdict == UNSUPPORTED:

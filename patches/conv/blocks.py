@@ -15,8 +15,8 @@ from comfy.ldm.wan import vae as wan
 from torch import Tensor, nn
 
 from ...dispatch.decide import run
-from ...dispatch.ops.conv import IMAGE_NORM, VAE_ATTENTION
 from ...kernels.plan import Declined
+from ...ops.conv import IMAGE_NORM, VAE_ATTENTION
 from ..borrow import Parameters
 from ..origin import is_stock
 from ..undo import Patches

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 
 from ...dispatch.backend import takes
 from ...dispatch.decide import NothingWorks, decision_for, run
-from ...dispatch.op import Call
-from ...dispatch.ops.conv import CONV, torch_convolutions
 from ...dispatch.scope import current_scope
 from ...kernels.gpu import Gpu, gpu_of
+from ...ops.conv import CONV, torch_convolutions
+from ...ops.op import Call
 from ..borrow import Parameters
 from ..origin import is_stock
 from ..undo import Patches

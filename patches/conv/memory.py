@@ -10,11 +10,11 @@ from comfy.ldm.modules.diffusionmodules import model as kl
 from comfy.ldm.wan import vae as wan
 
 from ...dispatch.decide import stored_verdict
-from ...dispatch.ops.conv import CONV, IMAGE_NORM
-from ...dispatch.ops.conv import OPS as CONV_OPS
 from ...dispatch.scope import Scope, current_scope
-from ...kernels.conv_problems import QUERIES
+from ...kernels.conv.problems import QUERIES
 from ...kernels.gpu import INTERPRETED, gpu_of
+from ...ops.conv import CONV, IMAGE_NORM
+from ...ops.conv import OPS as CONV_OPS
 from ..origin import is_stock
 from ..runs import KEY
 from ..undo import Patches

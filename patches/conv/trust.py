@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from ...dispatch.backend import takes
 from ...dispatch.candidates import plan_of
 from ...dispatch.decide import log_once, ours_leads
-from ...dispatch.op import Op
-from ...dispatch.ops.conv import CONV, torch_convolutions
-from ...dispatch.sample import Sample
 from ...dispatch.scope import current_scope
 from ...kernels.gpu import Gpu, gpu_of
 from ...kernels.plan import Declined
 from ...kernels.tuning import MEDIUM_ROWS
+from ...ops.conv import CONV, torch_convolutions
+from ...ops.op import Op
+from ...ops.sample import Sample
 from ..origin import has_stock_forward, is_hooked, is_stock
 from .layers import any_layout, holding, is_inference, reaches_us, stays_with_miopen
 

@@ -9,9 +9,9 @@ import comfy.ops
 from torch import Tensor, nn
 
 from ...dispatch.decide import NothingWorks, decision_for, ours_leads, run
-from ...dispatch.op import Call, Op
 from ...dispatch.table import OPS
 from ...kernels.plan import Declined
+from ...ops.op import Call, Op
 from ..attention import by_head
 from ..borrow import borrow, is_plain_linear
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ...dispatch.backend import takes
 from ...dispatch.decide import log_once
-from ...dispatch.op import as_tuple
 from ...dispatch.scope import Scope, current_scope
 from ...kernels.plan import Declined
+from ...ops.op import as_tuple
 from ..origin import is_hooked, is_stock
 
 # How far the fused update may be from stock's. Each side rounds in its own places, and quantized activations more so.

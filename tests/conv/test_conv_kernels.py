@@ -6,12 +6,14 @@ from torch.nn import functional
 
 from comfyui_amd_kernels.dispatch import decide
 from comfyui_amd_kernels.dispatch.candidates import plan_of
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.table import OPS
-from comfyui_amd_kernels.kernels import conv_attention, conv_layout, conv_tiles
-from comfyui_amd_kernels.kernels.conv_weights import ReorderPlan
+from comfyui_amd_kernels.kernels.conv import attention as conv_attention
+from comfyui_amd_kernels.kernels.conv import layout as conv_layout
+from comfyui_amd_kernels.kernels.conv import tiles as conv_tiles
+from comfyui_amd_kernels.kernels.conv.weights import ReorderPlan
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED, Gpu
 from comfyui_amd_kernels.kernels.tuning import DEFAULT
+from comfyui_amd_kernels.ops.sample import Sample
 from harness import (
     DEVICE,
     GPU,

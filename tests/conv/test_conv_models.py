@@ -35,7 +35,7 @@ def inference():
 
 @pytest.fixture(scope="module")
 def made(comfyui):
-    return importlib.import_module("comfyui_amd_kernels.benchmarks.vae_models")
+    return importlib.import_module("comfyui_amd_kernels.testbed.vae_models")
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +150,7 @@ def test_a_full_size_vae_whole_and_in_tiles(made, name):
     vae, picture = made.vae(name, DEVICE), normal(1, 200, 264, 3).sigmoid()
     latent, _ = assert_all_ours(lambda: vae.encode(picture), tolerance=0.05)
     assert_all_ours(lambda: vae.decode(latent), tolerance=0.05)
-    compiled = importlib.import_module("comfyui_amd_kernels.benchmarks.leaks").compiled_kernels
+    compiled = importlib.import_module("comfyui_amd_kernels.testbed.binaries").compiled_kernels
     before = compiled()
     assert_all_ours(lambda: vae.decode_tiled(latent, tile_x=16, tile_y=16, overlap=3), tolerance=0.05)
     assert_all_ours(lambda: vae.encode_tiled(picture, tile_x=128, tile_y=128, overlap=24), tolerance=0.05)
@@ -306,10 +306,10 @@ def test_auto_leaves_rdna2_to_miopen(conv, kernel, miopen, monkeypatch):
 
 
 def test_no_case_of_the_self_test_can_start_miopen(monkeypatch):
-    from comfyui_amd_kernels.dispatch.ops.conv import CONV
-    from comfyui_amd_kernels.dispatch.reference import formula
-    from comfyui_amd_kernels.dispatch.sample import Sample
     from comfyui_amd_kernels.kernels.plan import Declined
+    from comfyui_amd_kernels.ops.conv import CONV
+    from comfyui_amd_kernels.ops.reference import formula
+    from comfyui_amd_kernels.ops.sample import Sample
 
     calls = [case.build(Sample("meta", torch.float16)) for case in CONV.cases]
     monkeypatch.setattr(torch.version, "hip", "7.0")

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.accuracy import acceptable, error_of
 from comfyui_amd_kernels.dispatch.candidates import problem_of
-from comfyui_amd_kernels.dispatch.ops.int8 import linear_call
 from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.ops.accuracy import acceptable, error_of
+from comfyui_amd_kernels.ops.int8 import linear_call
 from harness import Draw, eager, exact
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.accuracy import error_of
 from comfyui_amd_kernels.dispatch.candidates import plan_of, problem_of
-from comfyui_amd_kernels.dispatch.ops.int8 import linear_call
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels import tuning
 from comfyui_amd_kernels.kernels.gpu import Gpu
 from comfyui_amd_kernels.kernels.plan import Declined
+from comfyui_amd_kernels.ops.accuracy import error_of
+from comfyui_amd_kernels.ops.int8 import linear_call
 from harness import DEVICE, Draw, each_tuning, exact, public, tuned
 
 

@@ -9,10 +9,10 @@ import torch
 
 from comfyui_amd_kernels.dispatch import decide
 from comfyui_amd_kernels.dispatch.candidates import plan_of
-from comfyui_amd_kernels.dispatch.op import as_tuple
-from comfyui_amd_kernels.dispatch.reference import hadamard
 from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
 from comfyui_amd_kernels.kernels.plan import Declined
+from comfyui_amd_kernels.ops.op import as_tuple
+from comfyui_amd_kernels.ops.reference import hadamard
 from harness import DEVICE, GPU, Draw, assert_same, eager, kitchen_takes, ours, public
 
 pytestmark = pytest.mark.every_pair

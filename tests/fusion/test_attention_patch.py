@@ -4,8 +4,8 @@ import pytest
 import torch
 from fusing import OFF, OURS, difference, sample
 
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
+from comfyui_amd_kernels.ops.sample import Sample
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import importlib
 import pytest
 
 import comfyui_amd_kernels
-from comfyui_amd_kernels.benchmarks.comfyui import NOT_FOUND, find_comfyui, import_comfyui
 from comfyui_amd_kernels.kernels.gpu import gpu_of
+from comfyui_amd_kernels.testbed.comfyui import NOT_FOUND, find_comfyui, import_comfyui
 
 from .server import Server
 from .testing_nodes import widen_tiles

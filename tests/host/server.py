@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from comfyui_amd_kernels.benchmarks.comfyui import find_comfyui
+from comfyui_amd_kernels.testbed.comfyui import find_comfyui
 
 HERE = Path(__file__).resolve().parent
 PACK = HERE.parents[1]

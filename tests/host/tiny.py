@@ -7,7 +7,7 @@ import pytest
 import torch
 from comfy.quant_ops import QUANT_ALGOS
 
-from comfyui_amd_kernels.benchmarks import models, sampling, vae_models
+from comfyui_amd_kernels.testbed import models, sampling, vae_models
 
 from .testing_nodes import accept_tiny_text_encoders
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from comfy_kitchen import from_blocked
 
-from comfyui_amd_kernels.dispatch.op import as_tuple
 from comfyui_amd_kernels.kernels.problems import FP8
+from comfyui_amd_kernels.ops.op import as_tuple
 from harness import (
     DEVICE,
     TUNINGS,

@@ -2,8 +2,6 @@ import pytest
 import torch
 
 from comfyui_amd_kernels.dispatch.candidates import plan_of, problem_of
-from comfyui_amd_kernels.dispatch.ops.int8 import linear_call
-from comfyui_amd_kernels.dispatch.reference import formula, meaning
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.gemm import DEEPEST
 from comfyui_amd_kernels.kernels.linear import DirectPlan
@@ -11,6 +9,8 @@ from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.kernels.problems import FLOATS, FP8, Decode, Linear, Rows, Weight
 from comfyui_amd_kernels.kernels.rows import RowsPlan
 from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
+from comfyui_amd_kernels.ops.int8 import linear_call
+from comfyui_amd_kernels.ops.reference import formula, meaning
 from harness import (
     DEVICE,
     GPU,

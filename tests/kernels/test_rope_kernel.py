@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.op import as_tuple
 from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.ops.op import as_tuple
 from harness import (
     TUNINGS,
     Draw,

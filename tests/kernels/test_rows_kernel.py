@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.reference import formula
 from comfyui_amd_kernels.kernels.problems import FLOATS, Rows
 from comfyui_amd_kernels.kernels.rows import WIDEST_ROW, RowsPlan
+from comfyui_amd_kernels.ops.reference import formula
 from harness import (
     DEVICE,
     TUNINGS,

@@ -2,10 +2,10 @@
 
 import pytest
 
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED
 from comfyui_amd_kernels.kernels.problems import FLOATS
+from comfyui_amd_kernels.ops.sample import Sample
 from harness import DEVICE, assert_accurate, skip_unless_kitchen_reads
 
 

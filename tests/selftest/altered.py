@@ -17,7 +17,7 @@ PATIENCE = 120  # seconds
 
 _TABLE = """
 from dataclasses import replace
-from .op import case
+from ..ops.op import case
 
 _ROPE = (case("tiny", rope.rope_call, "time", rows=3, norm=False, single=False, heads=(2, 1)),)
 _LINEAR = (case("tiny", int8.linear_call, "time", rows=3, outputs=32, depth=256),)
@@ -97,11 +97,11 @@ class Program:
     def call(self, op="apply_rope", scope=None, dtype=torch.bfloat16, **options):
         """Makes the op's call, asserts that the result is right, and returns the decision."""
         op, decide = self.ops[op], self.module("dispatch.decide")
-        call = op.cases[0].build(self.module("dispatch.sample").Sample(self.gpu.device, dtype, seed=1), **options)
-        exact = self.module("dispatch.reference").formula(op.problem(**call))
+        call = op.cases[0].build(self.module("ops.sample").Sample(self.gpu.device, dtype, seed=1), **options)
+        exact = self.module("ops.reference").formula(op.problem(**call))
         with (scope or self.scope()).active():
             result, decision = decide.run(op, call), decide.decision_for(op, call)
-        assert self.module("dispatch.accuracy").error_of(op.problem(**call), result, exact).rms < 0.012
+        assert self.module("ops.accuracy").error_of(op.problem(**call), result, exact).rms < 0.012
         return decision
 
     def trials(self, op="apply_rope"):

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from comfyui_amd_kernels.cli import main as cli
+from comfyui_amd_kernels.cli.checkpoint import read_checkpoint
 from comfyui_amd_kernels.dispatch.candidates import problem_of
-from comfyui_amd_kernels.dispatch.sample import Sample
-from comfyui_amd_kernels.selftest import cli
-from comfyui_amd_kernels.selftest.checkpoint import read_checkpoint
+from comfyui_amd_kernels.ops.sample import Sample
 
 INT8 = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_amd_kernels.selftest import cli
+from comfyui_amd_kernels.cli import main as cli
 from comfyui_amd_kernels.selftest.report import _anonymous
 
 from .altered import ROOT, alter, launches

@@ -141,7 +141,7 @@ def hanging(tmp_path):
     """Another program, whose child hangs in a launch. Gives the pack's root, the program, its keeper and its worker."""
     root = alter(tmp_path, "Hangs", "Right")
     script = "import runpy, sys; runpy.run_path(sys.argv[1] + '/__init__.py')['load_package']();"
-    script += "from comfyui_amd_kernels.dispatch import store; from comfyui_amd_kernels.selftest import cli;"
+    script += "from comfyui_amd_kernels.dispatch import store; from comfyui_amd_kernels.cli import main as cli;"
     script += "store._cache_folder = lambda: store.Path(sys.argv[2]); cli.main(['check', '--op', 'apply_rope'])"
     with subprocess.Popen([sys.executable, "-c", script, root, tmp_path / "verdicts"], cwd=tmp_path) as program:
         try:

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_amd_kernels.dispatch import candidates, decide, store
-from comfyui_amd_kernels.dispatch.accuracy import Error, error_of
 from comfyui_amd_kernels.dispatch.candidates import NATIVE
-from comfyui_amd_kernels.dispatch.reference import formula
-from comfyui_amd_kernels.dispatch.sample import Sample
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
 from comfyui_amd_kernels.dispatch.verdicts import OUTCOMES, SIZES, Trial, Verdict
 from comfyui_amd_kernels.kernels.gpu import Gpu
+from comfyui_amd_kernels.ops.accuracy import Error, error_of
+from comfyui_amd_kernels.ops.reference import formula
+from comfyui_amd_kernels.ops.sample import Sample
 from comfyui_amd_kernels.selftest.judge import wrongness
 
 OP = OPS["fp8_linear"]

@@ -10,8 +10,8 @@ import torch
 from host import tiny
 from PIL import Image
 
-from comfyui_amd_kernels.benchmarks.models import random_weights
-from comfyui_amd_kernels.benchmarks.vae_models import vae_weights
+from comfyui_amd_kernels.testbed.models import random_weights
+from comfyui_amd_kernels.testbed.vae_models import vae_weights
 
 from .shrinking_nodes import CLIP_L, T5
 

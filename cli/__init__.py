@@ -1,0 +1,1 @@
+"""The commands: `check`, `report`, `compile` and `bench`."""

@@ -1,0 +1,20 @@
+"""`report`: print what a bug report needs."""
+
+import argparse
+
+from ..dispatch.candidates import triton_fault
+from ..display import show
+from ..selftest.report import format_report, report
+from .location import add_location_argument, use_location
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_location_argument(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    use_location(args)
+    data = report()
+    show(args.json, data, format_report(data))
+    failed = any(row["failures"] for card in data["gpus"] for row in card["choices"])
+    return int(failed or bool(triton_fault()))

@@ -1,0 +1,1 @@
+"""Convolutions, and the norms and attention between them."""

@@ -1,0 +1,123 @@
+"""A VAE's attention: one head of 384 or 512 channels, too wide for a fused kernel to keep in registers.
+
+It is two matrix products for `QUERIES` pixels at a time, so memory is linear in the pixels. Scores, in base 2, are
+never rounded: the first product stores `2^(score - peak)`, where the peak is the whole number above a tile of keys.
+The second moves its sum from each tile's peak to the next one's, which is exact. Scaling the tiles instead would
+round them again, and on RDNA3 rounding to bf16 takes longer than the product.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..gemm import tile_of
+from ..gpu import Gpu
+from ..numerics import index, store
+from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
+from .convolution import product, splits
+from .layout import SPAN, aligned, blank_image
+from .problems import QUERIES, PixelAttention
+from .tiles import programs_at_once, vae_attention_tile
+
+FAINTEST = -48  # a tile further below the highest counts as this far, so that a sum cannot overflow
+
+_SIZES = ["first_program", "queries", "keys", "tiles"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def scores_kernel(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, shares_ptr: tl.tensor, peaks_ptr: tl.tensor, sums_ptr: tl.tensor,
+    first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    tile_m, tile_n = tile_of(first_program + tl.program_id(0), queries, keys, M, N)
+    m = index(tile_m, WIDE) * M + tl.arange(0, M)
+    n = index(tile_n, WIDE) * N + tl.arange(0, N)
+    q_ptr += tl.minimum(m, queries - 1)[:, None] * CHANNELS
+    k_ptr += tl.minimum(n, keys - 1)[:, None] * CHANNELS
+    scores = tl.zeros((M, N), tl.float32)
+    for first in range(0, CHANNELS, K):
+        c = first + tl.arange(0, K)[None, :]
+        q, k = tl.load(q_ptr + c, c < CHANNELS, other=0.0), tl.load(k_ptr + c, c < CHANNELS, other=0.0)
+        scores = product(q, tl.trans(k), scores, SPLIT)
+    scores = tl.where(n[None, :] < keys, scores * (CHANNELS**-0.5 * 1.4426950408889634), -float("inf"))
+    peak = tl.ceil(tl.max(scores, 1))
+    shares = tl.exp2(scores - peak[:, None])
+    # Results are stored transposed for the reason given in `conv_kernel`.
+    store(shares_ptr + m[None, :] * tiles * N + n[:, None], tl.trans(shares), m[None, :] < queries)
+    tl.store(peaks_ptr + tile_n * queries + m, peak, m < queries)
+    tl.store(sums_ptr + tile_n * queries + m, tl.sum(shares, 1), m < queries)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def mix_kernel(
+    shares_ptr: tl.tensor, peaks_ptr: tl.tensor, totals_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
+    first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    tile_m, tile_n = tile_of(first_program + tl.program_id(0), queries, CHANNELS, M, N)
+    m = index(tile_m, WIDE) * M + tl.arange(0, M)
+    c = tile_n * N + tl.arange(0, N)
+    row = tl.minimum(m, queries - 1)[:, None]
+    acc = tl.zeros((M, N), tl.float32)
+    peak = tl.zeros((M, 1), tl.float32)
+    for step in range(tl.cdiv(keys, K)):
+        key = index(step * K + tl.arange(0, K), WIDE)
+        shares = tl.load(shares_ptr + row * tiles * N + key[None, :])
+        v = tl.load(
+            v_ptr + tl.minimum(key, keys - 1)[:, None] * CHANNELS + c[None, :], c[None, :] < CHANNELS, other=0.0
+        )
+        next_peak = tl.load(peaks_ptr + step // (N // K) * queries + row)
+        acc = product(shares, v, acc * tl.exp2(peak - next_peak), SPLIT)
+        peak = next_peak
+    acc *= tl.exp2(peak) / tl.load(totals_ptr + row)
+    m, c = m[None, :], c[:, None]
+    store(out_ptr + m * CHANNELS + c, tl.trans(acc), (m < queries) & (c < CHANNELS))
+
+
+class PixelAttentionPlan(Plan):
+    def __init__(self, gpu: Gpu, p: PixelAttention) -> None:
+        require_floats(*p)
+        if not (p.q.shape == p.k.shape == p.v.shape and p.q.ndim > 2):
+            raise ValueError(f"q, k and v must be images of one shape, not {[list(x.shape) for x in p]}")
+        if not (p.q.dtype == p.k.dtype == p.v.dtype and p.q.numel()) or p.q.shape[1] % 8:
+            raise Declined("tensors that are empty, of different types, or not a multiple of 8 channels wide")
+        dtype, channels, keys = p.q.dtype, p.q.shape[1], p.q.shape[2:].numel()
+        tile = vae_attention_tile(gpu, dtype)
+        tiles = cdiv(keys, tile.n)
+        # Equal parts, of which the last overlaps the one before, share their launches.
+        queries = cdiv(keys, cdiv(keys, min(QUERIES, (SPAN - 1) // (tiles * tile.n * dtype.itemsize))))
+        self.out = blank_image(p.q.shape, dtype)
+        self._shares = blank((queries, tiles * tile.n), dtype)
+        self._peaks = blank((tiles, queries), torch.float32)
+        rows = blank((keys, channels), dtype)
+        shared: dict[str, Any] = {
+            "warps": tile.warps, "stages": tile.stages, "queries": queries, "keys": keys, "tiles": tiles,
+            "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "SPLIT": splits(gpu, dtype),
+        }  # fmt: skip
+        self.launches = [
+            Launch(
+                gpu, scores_kernel, cdiv(queries, tile.m) * tiles, (rows, rows, self._shares, self._peaks, self._peaks),
+                at_once=programs_at_once(gpu, dtype, tile.m * tile.n * channels), **shared,
+            ),
+            Launch(
+                gpu, mix_kernel, cdiv(queries, tile.m) * cdiv(channels, tile.n),
+                (self._shares, self._peaks, self._peaks, rows, rows),
+                at_once=programs_at_once(gpu, dtype, tile.m * tile.n * keys), **shared,
+            ),
+        ]  # fmt: skip
+
+    def __call__(self, p: PixelAttention) -> Tensor:
+        out, shares, peaks, sums = (allocate(x, p.q.device) for x in (self.out, self._shares, self._peaks, self._peaks))
+        for image in range(len(out)):
+            q, k, v = (aligned(x[image].movedim(0, -1)).flatten(0, -2) for x in p)
+            results = out[image].movedim(0, -1).view(q.shape)
+            for first in range(0, len(q), len(shares)):
+                first = min(first, len(q) - len(shares))
+                self.launches[0](q[first:], k, shares, peaks, sums)
+                peaks.sub_(peaks.amax(0)).clamp_(min=FAINTEST)
+                self.launches[1](shares, peaks, sums.mul_(peaks.exp2()).sum(0), v, results[first:])
+        return out

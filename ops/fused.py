@@ -1,0 +1,156 @@
+"""The three steps that fused blocks are made of. Nothing in stock matches one, so each is timed against its formula."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..kernels.plan import Declined
+from ..kernels.problems import Linear, Rope, Rows, Weight
+from .int8 import linear_call
+from .narrow_ints import w4a8_storage, w4a8_weight
+from .op import Call, Op, case, timed
+from .reference import plainly
+from .rope import rope_call
+from .sample import KREA2_TOKENS, Sample
+from .shared import ANY_TILE, DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, ROWS
+
+
+def fused_rope(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor,
+    eps: float,
+    q_out: Tensor,
+    k_out: Tensor,
+    v_out: Tensor,
+    split_half: bool = False,
+    gain_base: float = 0.0,
+) -> Rope:
+    outs = q_out, k_out, v_out
+    return Rope((q, k), freqs_cis, (q_scale, k_scale), eps, split_half, outs=outs, carried=v, gain_base=gain_base)
+
+
+def fused_int8_product(
+    codes: Tensor, row_scales: Tensor, weight: Tensor, weight_scale: Tensor, **ending: Any
+) -> Linear:
+    return Linear(Rows(codes), Weight("int8", weight, weight_scale), row_scales=row_scales, **ending)
+
+
+def fused_w4a8_product(
+    codes: Tensor,
+    row_scales: Tensor,
+    qdata: Tensor,
+    s_rel: Tensor,
+    s_channel: Tensor,
+    codebook: Tensor | None,
+    group_size: int,
+    **ending: Any,
+) -> Linear:
+    weight = w4a8_weight(qdata, s_rel, s_channel, codebook, None, group_size, 0)
+    return Linear(Rows(codes), weight, row_scales=row_scales, **ending)
+
+
+def _row(name: str, problem: Callable[..., Any], plans: dict[str, str], cases: Any, **options: Any) -> Op:
+    def stock(backend: str, call: Call) -> Callable[..., Any]:
+        if backend != "eager":
+            raise Declined("comfy-kitchen has no such op")
+        return lambda **call: plainly(problem(**call))
+
+    return Op(name, "fusion", problem, plans, cases, stock=stock, **options)
+
+
+def _modulation(s: Sample, batch: int, columns: int, split: bool) -> Tensor:
+    return s.normal(1 + split, batch, 6 * columns)[..., :columns].transpose(0, 1)
+
+
+def _normed_call(s: Sample, rows: int, batch: int = 1, split: bool = False, layer: bool = False, **output: Any) -> Call:
+    columns = 3072 if layer else 6144
+    norm = {"norm": "layer"} if layer else {"norm": "rms", "gain": s.normal(columns) / 8, "gain_base": 1.0}
+    scale, shift = (_modulation(s, batch, columns, split) for _ in range(2))
+    x = s.normal(batch, s.rows(rows), columns)
+    return {"x": x, **norm, "eps": 1e-5, "scale": scale, "shift": shift, "split": 5 * split, **output}
+
+
+def _activated_call(s: Sample, rows: int, activation: str, columns: int, lead: int = 0, **output: Any) -> Call:
+    x, other, first = (s.normal(1, s.rows(rows), width) for width in (columns, columns, lead))
+    second = {} if activation == "gelu_tanh" else {"other": other}
+    return {"x": x, "activation": activation, **second, "lead": first if lead else None, **output}
+
+
+def _residual_call(s: Sample, rows: int) -> Call:
+    x, residual = (s.normal(1, s.rows(rows), 6144) for _ in range(2))
+    return {"x": x, "scale": _modulation(s, 1, 6144, False), "base": 0.0, "shift": residual, "in_place": True}
+
+
+def _rope_call(s: Sample, rows: int, heads: tuple[int, int] = (48, 12), **options: Any) -> Call:
+    call = rope_call(s, rows, norm=True, single=False, heads=heads, packed=True)
+    k = call["k"]
+    v = k.as_strided(k.shape, k.stride(), k.storage_offset() + heads[1] * 128)
+    outs = {f"{name}_out": s.normal(*x.shape) for name, x in (("q", call["q"]), ("k", k), ("v", v))}
+    return call | {"v": v, "eps": 1e-5} | outs | options
+
+
+def _product_call(
+    s: Sample, rows: int, w4a8: bool, ending: str = "residual", outputs: int = 6144, depth: int = 6144, batch: int = 1
+) -> Call:
+    rows, outputs = s.rows(rows), s.outputs(outputs)
+    call = {"codes": s.codes(batch, rows, depth), "row_scales": s.near(0.01, batch, rows, 1), "dtype": s.dtype}
+    if w4a8:
+        call |= w4a8_storage(s, outputs, depth) | {"group_size": 16}
+        del call["correction"]
+    else:
+        call |= {name: value for name, value in linear_call(s, 1, outputs, depth).items() if name.startswith("weight")}
+    call["bias"] = s.normal(outputs) if ending == "split" else None
+    if ending == "swiglu":
+        return call | {"gate": s.normal(batch, rows, outputs), "swiglu": True}
+    gate = _modulation(s, batch, outputs, ending == "split")
+    return call | {"residual": s.normal(batch, rows, outputs), "gate": gate, "split": 5 * (ending == "split")}
+
+
+def _product_cases(w4a8: bool) -> tuple[Any, ...]:
+    return (
+        *timed(_product_call, w4a8=w4a8),
+        case("a few rows", _product_call, "time", rows=7, w4a8=w4a8),
+        case("SwiGLU", _product_call, rows=1001, w4a8=w4a8, ending="swiglu", outputs=1008),
+        case("style reference", _product_call, rows=501, w4a8=w4a8, ending="split", outputs=1008, batch=2),
+        case("Krea2, residual", _product_call, "bench", rows=KREA2_TOKENS, w4a8=w4a8),
+        case("Krea2, SwiGLU", _product_call, "bench", rows=KREA2_TOKENS, w4a8=w4a8, ending="swiglu", outputs=16384),
+    )
+
+
+_INT8 = {"rotation": 256, "levels": 127}
+_FLUX_MLP = {"activation": "gelu_tanh", "columns": 12288, "lead": 3072}
+_ROWS_CASES = (
+    *timed(_normed_call, **_INT8),
+    case("style reference", _normed_call, rows=77, batch=2, split=True),
+    case("layer norm", _normed_call, rows=77, layer=True, **_INT8),
+    case("sigmoid gate", _activated_call, rows=77, activation="sigmoid", columns=6144, **_INT8),
+    case("SwiGLU in place", _activated_call, rows=77, activation="swiglu", columns=16384, in_place=True),
+    case("attention beside GELU", _activated_call, rows=77, **_FLUX_MLP, **_INT8),
+    case("gate and residual", _residual_call, rows=77),
+    case("Flux.2", _activated_call, "compile", rows=77, activation="swiglu", columns=18432, lead=6144, **_INT8),
+    case("Krea2, norm", _normed_call, "bench", rows=KREA2_TOKENS, **_INT8),
+    case("Flux, attention beside GELU", _activated_call, "bench", rows=KREA2_TOKENS, **_FLUX_MLP, **_INT8),
+)
+_ROPE_CASES = (
+    *timed(_rope_call, gain_base=1.0),
+    case("text encoder, one token", _rope_call, rows=1, heads=(32, 8), split_half=True),
+    case("Krea2", _rope_call, "bench", rows=KREA2_TOKENS),
+)
+
+OPS = (
+    _row("fused_rows", Rows, ROWS, _ROWS_CASES),
+    _row("fused_rope", fused_rope, {"triton": "rope.RopePlan"}, _ROPE_CASES),
+    _row("fused_int8_product", fused_int8_product, ANY_TILE, _product_cases(w4a8=False)),
+    _row(
+        "fused_w4a8_product",
+        fused_w4a8_product,
+        DIRECT_OR_EXPANDED,
+        _product_cases(True),
+        preferred=EXPAND_FOR_MANY_ROWS,
+    ),
+)
