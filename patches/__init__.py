@@ -14,7 +14,7 @@ from .undo import Patches
 log = logging.getLogger("comfyui_amd_kernels")
 
 # Each has an `install(patches: Patches)`, and is imported only inside ComfyUI.
-MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "text_block", "conv")
+MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", ".models.qwen3", "conv")
 
 _installed: dict[str, Patches] = {}
 

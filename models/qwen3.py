@@ -13,12 +13,12 @@ import torch
 from comfy.text_encoders import llama
 from torch import Tensor
 
+from ..fusion.guard import Recipe, forward, require_plain_call
+from ..fusion.steps import run_step, shared_eps
 from ..kernels.plan import Declined
-from .fusion.steps import run_step, shared_eps
-from .fusion.trust import Recipe, forward, require_plain_call
-from .linear import repeated_product
-from .runs import KEY
-from .undo import Patches
+from ..patches.linear import repeated_product
+from ..patches.runs import KEY
+from ..patches.undo import Patches
 
 Cache = tuple[Tensor, Tensor, int]  # keys and values as [batch, heads, capacity, channels], and how many are filled
 

@@ -7,12 +7,12 @@ from typing import Any
 import comfy.model_base
 import torch
 
-from ...dispatch.scope import current_scope
-from ...kernels.gpu import gpu_of
-from ..origin import is_compiled
-from ..undo import Patches
-from . import flux, krea2
-from .trust import forward, note_stock
+from ..dispatch.scope import current_scope
+from ..fusion.guard import forward, note_stock
+from ..kernels.gpu import gpu_of
+from ..models import flux, krea2
+from .origin import is_compiled
+from .undo import Patches
 
 
 def _apply_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

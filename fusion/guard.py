@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ...dispatch.backend import takes
-from ...dispatch.decide import log_once
-from ...dispatch.scope import Scope, current_scope
-from ...kernels.plan import Declined
-from ...ops.op import as_tuple
-from ..origin import is_hooked, is_stock
+from ..dispatch.backend import takes
+from ..dispatch.decide import log_once
+from ..dispatch.scope import Scope, current_scope
+from ..kernels.plan import Declined
+from ..ops.op import as_tuple
+from ..patches.origin import is_hooked, is_stock
 
 # How far the fused update may be from stock's. Each side rounds in its own places, and quantized activations more so.
 TOLERANCE = 0.02

@@ -7,11 +7,12 @@ import torch
 from comfy.ldm.flux import layers, math
 from torch import Tensor, nn
 
-from ...kernels.plan import Declined
-from ..attention import attend
-from ..borrow import Parameters
-from .steps import Heads, Input, add_gated, project, shared_eps
-from .trust import Recipe, require_plain_call
+from ..fusion.guard import Recipe, require_plain_call
+from ..fusion.linear import add_gated, project
+from ..fusion.steps import Heads, Input, shared_eps
+from ..kernels.plan import Declined
+from ..patches.attention import attend
+from ..patches.borrow import Parameters
 
 
 def _normed(norm: Any, x: Tensor, modulation: Any) -> Input:

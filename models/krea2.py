@@ -7,10 +7,11 @@ import torch
 from comfy.ldm.krea2 import model
 from torch import Tensor
 
-from ...kernels.problems import FLOATS
-from ..attention import attend
-from .steps import Heads, Input, add_gated, project, shared_eps, swiglu
-from .trust import Recipe, require_plain_call
+from ..fusion.guard import Recipe, require_plain_call
+from ..fusion.linear import add_gated, project, swiglu
+from ..fusion.steps import Heads, Input, shared_eps
+from ..kernels.problems import FLOATS
+from ..patches.attention import attend
 
 
 def _gain(norm: Any, x: Tensor) -> Tensor:

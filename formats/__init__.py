@@ -1,0 +1,1 @@
+"""One file for each format that a weight is stored in."""

@@ -1,0 +1,1 @@
+"""One file for each model whose blocks we fuse."""
