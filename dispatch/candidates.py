@@ -19,7 +19,7 @@ from comfy_kitchen import BackendError, registry
 from torch import Tensor
 
 from ..kernels.gpu import Gpu, triton_version
-from ..kernels.plan import Declined, Plan
+from ..kernels.plan import Declined, Launch, Plan
 from ..kernels.problems import Problem
 from ..ops.op import Call, Op
 from ..ops.reference import formula
@@ -136,13 +136,19 @@ def kitchen_runner(op: Op, backend: str, call: Call) -> Runner:
     return runner
 
 
-def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True) -> Runner:
-    """The named implementation, ready for calls with these shapes, strides and dtypes. Ours is compiled here."""
+def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True, withheld: list[Launch] | None = None) -> Runner:
+    """The named implementation, ready for calls with these shapes, strides and dtypes.
+
+    Ours is compiled here, unless its launches are to be `withheld`.
+    """
     if name in op.plans:
         plan, describe = plan_of(op, name, gpu, call), _describer(op, call)
         if plan.risk and not risky:
             raise Declined(plan.risk)
-        _compile(plan)
+        if withheld is None:
+            _compile(plan)
+        else:
+            withheld += [launch.withhold() for launch in plan.launches]
         if guard := op.guard:
             return lambda **call: plan(guard(describe(**call)))
         return lambda **call: plan(describe(**call))

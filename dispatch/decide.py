@@ -106,6 +106,8 @@ def decide(op: Op, call: Call, scope: Scope, signature: Hashable = None) -> Deci
     except Declined as refusal:
         return _without_ours(op, call, scope, refusal)
     ranked = ranking(op, gpu, known.dtype, known.rows, scope)
+    if scope.withheld is not None:
+        return _first_willing(op, call, kernel, ranked)
     decision = known.ours.get(key := (gpu, kernel, ranked)) or _first_willing(op, call, kernel, ranked)
     if decision.implementation in op.plans:
         known.ours[key] = decision
@@ -191,7 +193,7 @@ def _first_willing(op: Op, call: Call, kernel: str, ranked: Ranking) -> Decision
     refusals = []
     for name in ranked.names:
         try:
-            runner = bind(op, name, _gpu(call), call, risky=kernel == "triton")
+            runner = bind(op, name, _gpu(call), call, kernel == "triton", current_scope().withheld)
         except Declined as refusal:
             refusals.append(str(refusal))
             continue

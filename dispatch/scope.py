@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..kernels.plan import Launch
 from .candidates import Runner
 from .store import Subject
 from .verdicts import Ranking, Trial, Verdict
@@ -47,6 +48,13 @@ class Scope:
         self.verdicts: dict[Hashable, Verdict] = {}  # each as it stood when the run first needed it
         self.rankings: dict[Hashable, Ranking] = {}
         self.served: dict[tuple[str, str], str] = {}  # (op, implementation) to the reason
+        self.withheld: list[Launch] | None = None  # in a dry run, the launches that were left out
+
+    def dry_run(self) -> "Scope":
+        """One that chooses as this one does, and launches nothing of ours."""
+        dry = Scope(self.setting)
+        dry.trials, dry.verdicts, dry.rankings, dry.withheld = self.trials, self.verdicts, self.rankings, []
+        return dry
 
     @contextmanager
     def active(self) -> Iterator["Scope"]:

@@ -4,7 +4,10 @@ Making a plan checks the problem and touches no GPU. `compile` is the only step 
 whatever can fail short of a GPU fault does so before anything is launched.
 """
 
-from collections.abc import Sequence
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,6 +16,8 @@ from torch import Tensor
 
 from .gpu import INTERPRETED, Gpu
 from .problems import FLOATS
+
+MOST_COMPILERS = 16  # threads
 
 _BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 
@@ -86,6 +91,7 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.compiled: Any = None
+        self.withheld = False
         self._index = gpu.device.index if gpu.device.type == "cuda" else None
         self._pointers = [None if tensor is None else _Pointer(tensor) for tensor in tensors]
         # Fused multiply-adds are asked for by name: Triton 3.9 announces the end of that default.
@@ -115,6 +121,11 @@ class Launch:
             self._run, self._stream = self.compiled.run, driver.active.get_current_stream
             self._binary = (self.compiled.function, self.compiled.packed_metadata, None, None, None)
 
+    def withhold(self) -> "Launch":
+        """From now on, calling it does nothing. Returns a copy that can still be compiled."""
+        whole, self._parts, self.withheld = copy.copy(self), [], True
+        return whole
+
     def __call__(self, *tensors: Tensor | None) -> None:
         if INTERPRETED:
             views = [t.view(torch.uint8) if t is not None and t.dtype in _BYTE_FLOATS else t for t in tensors]
@@ -127,6 +138,13 @@ class Launch:
         else:
             with torch.cuda.device(self._index):
                 self(*tensors)
+
+
+def compile_together(launches: Iterable[Launch]) -> None:
+    """Only fills Triton's caches. A launch that fails here fails again in its own `compile`, which reports it."""
+    with ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1)) as pool:
+        for launch in {launch.variant: launch for launch in launches}.values():
+            pool.submit(launch.compile)
 
 
 class Plan:

@@ -44,7 +44,8 @@ def launches(monkeypatch):
 
     def record(self, *tensors):
         launch(self, *tensors)
-        ran.append(self)
+        if not self.withheld:
+            ran.append(self)
 
     monkeypatch.setattr(Launch, "__call__", record)
     return ran

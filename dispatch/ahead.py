@@ -1,0 +1,22 @@
+"""Compiling the binaries that some work will need, all at once and before it runs."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..kernels.gpu import INTERPRETED
+from ..kernels.plan import compile_together
+from .scope import current_scope
+
+
+def compile_ahead(work: Callable[[], object]) -> None:
+    """Calls `work` with our launches left out, and then compiles them on several threads.
+
+    Our results are uninitialised memory meanwhile, so `work` must change nothing that outlasts it, and must call no
+    other pack's code. It may raise: what it had reached by then is compiled.
+    """
+    if INTERPRETED:
+        return
+    dry = current_scope().dry_run()
+    with suppress(Exception), dry.active():
+        work()
+    compile_together(dry.withheld or ())
