@@ -9,9 +9,7 @@ which is its own inverse. On one base-4 digit of the column index that is `sum -
 takes n sums and one reversal, in fp32 and without matrix units. Most of the reversal is left to the store's address.
 """
 
-import triton
-import triton.language as tl
-
+from .language import tl, triton
 from .plan import Declined
 
 LARGEST_GROUP = 1024

@@ -8,13 +8,12 @@ All in fp32. Values saturate, ties go to even, and a NaN stays one in its code o
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .decode import stream_tile
 from .formats import decode_e4m3, load_runs, tiled_offset, tiled_shape
 from .gpu import Gpu
+from .language import tl, triton
 from .numerics import divide, index, load, magnitude, rint, round_randomly, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
 from .problems import BLOCKS, FP8, Encode

@@ -15,10 +15,9 @@ The block scales of nvfp4 and mxfp8 lie in tiles of 128 rows by 4 blocks; see `t
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from .language import tl, triton
 from .numerics import index, rint, spread, widen
 from .plan import Declined, cdiv, require_floats
 from .problems import BLOCKS, CODE_BITS, FLOATS, FP8, Weight

@@ -11,11 +11,10 @@ import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .gpu import Gpu
+from .language import tl, triton
 from .numerics import index, load, store
 from .plan import Declined, Launch, Plan, cdiv, power_of_2, require_floats
 from .problems import Rope

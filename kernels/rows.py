@@ -11,12 +11,11 @@ several chunks, because one tile would pad 6144 columns to 8192. A row with a Na
 # mypy: disable-error-code="assignment,misc"
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .convrot import check_group, rotate, rotated_columns
 from .gpu import Gpu
+from .language import tl, triton
 from .numerics import activate, divide, index, load, magnitude, rint, round_randomly, row_start, store
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Rows
