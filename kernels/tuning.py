@@ -194,6 +194,14 @@ BY_PREFIX = {
     "interpreter": INTERPRETER,
 }
 
+# By whole names: a new member of a known family gets its tiles, but an older compiler may abort on it.
+LISTED = frozenset(
+    [f"gfx{number}" for number in (*range(1030, 1037), *range(1100, 1104), *range(1150, 1154), 1200, 1201)]
+    + ["gfx908", "gfx90a", "gfx942", "gfx950"]
+)
+# For a driver that does not say so.
+INTEGRATED = frozenset(["gfx90c", *(f"gfx{number}" for number in (1033, 1035, 1036, 1103, *range(1150, 1154)))])
+
 
 def tuning_for(arch: str) -> Tuning:
     return next((tuning for prefix, tuning in BY_PREFIX.items() if arch.startswith(prefix)), DEFAULT)
