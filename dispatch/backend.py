@@ -4,6 +4,7 @@ Every kitchen op asks the registry on each call, so this reaches models that imp
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,15 +14,14 @@ from comfy_kitchen import NoCapableBackendError, registry
 from comfy_kitchen.constraints import FunctionConstraints, ValidationResult
 
 from ..ops.op import Call, Op
-from .candidates import name_arguments
+from .candidates import implementation, name_arguments
+from .claims import NAME, has_foreign_kernel, is_redirected
 from .decide import gpu_for, run
 from .scope import current_scope
 from .table import usable_ops
 
-NAME = "amd_kernels"
-
 _TAKEN = ValidationResult.ok()
-_LEFT = ValidationResult.fail("__backend__", "switched off, or not on a GPU")
+_LEFT = ValidationResult.fail("__backend__", "switched off, not on a GPU, or left to another pack")
 
 
 def takes(call: Call) -> bool:
@@ -29,17 +29,29 @@ def takes(call: Call) -> bool:
     return current_scope().setting.enabled and gpu_for(call) is not None
 
 
-def _rule(call: Mapping[str, Any]) -> ValidationResult:
+def claimed_elsewhere(op: Op) -> bool:
+    """Whether a call must go through comfy-kitchen, and not straight to our decision or into a fused step."""
+    if is_redirected(op.name) or has_foreign_kernel(op.name):
+        current_scope().served.setdefault((op.name, "registry"), "another pack, or `use_backend`, has a say in it")
+        return True
+    return False
+
+
+def _is_ours(op: Op, call: Call) -> bool:
+    return takes(call) and not (has_foreign_kernel(op.name) and claimed_elsewhere(op))
+
+
+def _rule(op: Op, call: Mapping[str, Any]) -> ValidationResult:
     # A traced graph outlives the setting that it was traced under, so there the choice is left to `_serve_untraced`.
-    return _TAKEN if torch.compiler.is_compiling() or takes(call) else _LEFT  # type: ignore[arg-type]
+    return _TAKEN if torch.compiler.is_compiling() or _is_ours(op, call) else _LEFT  # type: ignore[arg-type]
 
 
 def _serve(op: Op, call: Call) -> Any:
-    if takes(call):
+    if _is_ours(op, call):
         return run(op, call)
     for backend in registry._priority:
         if backend != NAME and registry.validate_backend_for_call(backend, op.name, call).success:
-            return registry.get_implementation(op.name, backend)(**call)
+            return implementation(op.name, backend)(**call)
     raise NoCapableBackendError(op.name, {NAME: str(_LEFT.failure_reason)})
 
 
@@ -69,12 +81,18 @@ def is_registered() -> bool:
     return NAME in registry._priority
 
 
+def _constraints(op: Op) -> FunctionConstraints:
+    # comfy-kitchen 0.2.20 has no call rules: there every call comes to `_serve`, which passes on those we leave.
+    if hasattr(FunctionConstraints, "call_rules"):
+        return FunctionConstraints(call_rules=(partial(_rule, op),))
+    return FunctionConstraints()
+
+
 def register() -> list[str]:
     """Returns the names of the ops."""
-    entries = {op.name: _entry(op) for op in usable_ops() if not op.stock}
-    # comfy-kitchen 0.2.20 has no call rules: there every call comes to `_serve`, which passes on those we leave.
-    constraints = FunctionConstraints(**{"call_rules": (_rule,)} if hasattr(FunctionConstraints, "call_rules") else {})
-    registry.register(NAME, SimpleNamespace(**entries), dict.fromkeys(entries, constraints))
+    ops = [op for op in usable_ops() if not op.stock]
+    entries = {op.name: _entry(op) for op in ops}
+    registry.register(NAME, SimpleNamespace(**entries), {op.name: _constraints(op) for op in ops})
     registry.set_priority([NAME, *(name for name in registry._priority if name != NAME)])
     return list(entries)
 

@@ -49,9 +49,15 @@ def names_of(op: Op) -> tuple[str, ...]:
     return ("eager", *("torch",) * op.eager_needs_int_mm, *(NATIVE,) * native, *op.plans)
 
 
+def implementation(name: str, backend: str) -> Runner:
+    """As `registry.get_implementation`, without running another pack's hook on that a second time."""
+    runner: Runner = getattr(registry._backends[backend], name)
+    return runner
+
+
 @cache
 def _kitchen_parameters(op: Op) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(registry.get_implementation(op.name, "eager")).parameters)
+    return dict(inspect.signature(implementation(op.name, "eager")).parameters)
 
 
 def name_arguments(op: Op, args: tuple[Any, ...]) -> Call:
@@ -74,6 +80,31 @@ def problem_of(op: Op, call: Call) -> Problem:
     return _describer(op, call)(**call)
 
 
+@cache
+def _only_tags(kind: type) -> bool:
+    """Whether torch's functions treat a subclass as they treat any tensor."""
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    return issubclass(kind, Tensor) and all(
+        inspect.getattr_static(kind, hook) in [inspect.getattr_static(plain, hook) for plain in PLAIN_TENSORS]
+        for hook in hooks
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose memory holds just what it says. ComfyUI-GGUF's subclass spreads to activations."""
+    kind = type(value)
+    return kind in PLAIN_TENSORS or (_only_tags(kind) and value.shape == value.size())
+
+
+def _is_tagged(value: Any) -> bool:
+    return type(value) not in PLAIN_TENSORS and is_plain(value)
+
+
+def untagged(call: Call) -> Call:
+    """A subclass makes each of its methods slow, and may change some."""
+    return {name: value.as_subclass(Tensor) if _is_tagged(value) else value for name, value in call.items()}
+
+
 def _needs_gradient(call: Call) -> bool:
     return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in call.values())
 
@@ -85,7 +116,7 @@ def plan_of(op: Op, name: str, gpu: Gpu, call: Call) -> Plan:
     for tensor in call.values():
         if not isinstance(tensor, Tensor):
             continue
-        if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_neg():
+        if not is_plain(tensor) or tensor.layout != torch.strided or tensor.is_neg():
             raise Declined(f"a {type(tensor).__name__} that is not plain memory")
         if tensor.device != gpu.device:
             raise Declined("tensors on different devices")
@@ -93,7 +124,7 @@ def plan_of(op: Op, name: str, gpu: Gpu, call: Call) -> Plan:
         raise Declined("our kernels have no gradient")
     module, _, planner = op.plans[name].partition(".")
     plan: Plan = getattr(importlib.import_module(f"..kernels.{module}", __package__), planner)(
-        gpu, problem_of(op, call)
+        gpu, problem_of(op, untagged(call))
     )
     return plan
 
@@ -127,13 +158,14 @@ def _has_int_mm(gpu: Gpu) -> bool:
 
 def kitchen_runner(op: Op, backend: str, call: Call) -> Runner:
     """Any of comfy-kitchen's backends. Eager takes every call, so that its own errors reach the caller."""
-    try:
-        if op.stock:
+    if op.stock:
+        try:
             return op.stock(backend, call)
-        runner: Runner = registry.get_implementation(op.name, backend, None if backend == "eager" else call)
-    except BackendError as error:
-        raise Declined(str(error)) from None
-    return runner
+        except BackendError as error:
+            raise Declined(str(error)) from None
+    if backend != "eager" and not (fit := registry.validate_backend_for_call(backend, op.name, call)).success:
+        raise Declined(f"{backend} does not take it ({fit.failed_param}: {fit.failure_reason})")
+    return implementation(op.name, backend)
 
 
 def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True, withheld: list[Launch] | None = None) -> Runner:
@@ -141,6 +173,9 @@ def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True, withheld: 
 
     Ours is compiled here, unless its launches are to be `withheld`.
     """
+    if name in op.plans and any(map(_is_tagged, call.values())):
+        runner = bind(op, name, gpu, untagged(call), risky, withheld)
+        return lambda **call: runner(**untagged(call))
     if name in op.plans:
         plan, describe = plan_of(op, name, gpu, call), _describer(op, call)
         if plan.risk and not risky:

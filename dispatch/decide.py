@@ -15,7 +15,7 @@ from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS
 from ..kernels.tuning import size_class
 from ..ops.op import Call, Op
-from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, bind, plan_of, problem_of
+from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, bind, is_plain, plan_of, problem_of
 from .scope import Decision, Scope, current_scope
 from .store import INTERPRETER, store_for
 from .verdicts import Ranking, Verdict
@@ -70,6 +70,8 @@ def _signature(op: Op, call: Call) -> Hashable:
             key.append(value)
         elif kind in PLAIN_TENSORS:
             key += traits_of(value)
+        elif is_plain(value):
+            key += (kind, *traits_of(value.as_subclass(Tensor)))
         else:
             key.append(kind if isinstance(value, Tensor) else repr(value))
     return tuple(key)

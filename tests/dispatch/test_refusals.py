@@ -89,8 +89,10 @@ WRONG = [
 ]
 
 
-class Tagged(torch.Tensor):
-    pass
+class Watched(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        return super().__torch_function__(*args, **kwargs)
 
 
 # The op, what is changed, and what the reason must say.
@@ -99,7 +101,7 @@ NOT_OURS = [
     ("apply_rope1", {"x": normal(2, 1, 1, 5, 16)}, "axes"),
     ("apply_rope1", {"x": normal(1, 1, 5, 2048), "freqs_cis": near(1, 1, 1, 5, 1024, 2, 2)}, "1024 channels"),
     ("quantize_int8_rowwise", {"x": normal(1, 40000)}, "32768 columns"),
-    ("quantize_int8_rowwise", {"x": normal(3, 64).as_subclass(Tagged)}, "Tagged"),
+    ("quantize_int8_rowwise", {"x": normal(3, 64).as_subclass(Watched)}, "Watched"),
     ("quantize_and_rotate_rowwise", {"h": normal(16, 16)}, "Hadamard"),
     ("quantize_int8_tensorwise", {"scale": 0.5}, "not a tensor"),
     ("dequantize_int8_simple", {"scale": near(1, 64)}, "column"),
