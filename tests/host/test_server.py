@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from comfyui_amd_kernels.testbed.server import ServerError
+
 from .helpers import difference
 from .server import Graph, Server
 
@@ -99,7 +101,7 @@ def test_an_unknown_kernel_is_refused_by_name(server, tiny):
     graph = Graph()
     node = graph.add("AMDKernelsModel", model=load(server, graph, tiny, "krea2", "bf16"), enabled=True, kernel="fast")
     graph.report("result", graph.sample(node))
-    with pytest.raises(AssertionError, match=r"400.*kernel: 'fast' not in"):
+    with pytest.raises(ServerError, match=r"400.*kernel: 'fast' not in"):
         server.run(graph)
 
 
