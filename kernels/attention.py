@@ -1,12 +1,12 @@
-"""Attention without the score matrix: a tile of queries sweeps the keys, summing `2^(score - top) * v`.
+"""Attention without the score matrix: a tile of queries sweeps the keys, summing `2^(score - maximum) * v`.
 
-Any `top` gives the same quotient, unless a sum overflows. The usual one is the highest score so far, at the price of
-rescaling every sum for each tile of keys. bf16 has fp32's range, so a large problem fixes `top` from the first keys.
-A row that does overflow is stored as NaN, and a second launch mends such tiles in the usual way. One kernel with both
-sweeps would take more registers than either.
+Any `maximum` gives the same quotient, unless a sum overflows. The usual one is the running maximum of an online
+softmax, at the price of rescaling every sum for each tile of keys. bf16 has fp32's range, so a large problem takes a
+fixed maximum from the first keys. A row that does overflow is stored as NaN, and a second launch recomputes such tiles
+in the usual way. One kernel with both sweeps would take more registers than either.
 
 Inputs are [batch, heads, tokens, channels] with any strides but the last, which is 1. The result lies token by token,
-as the projection after it wants. Scores and sums are fp32; the weights are cut to v's type for the second product.
+as the projection after it wants. Scores and sums are fp32; the weights are cast to v's type for the second product.
 """
 
 import math
@@ -24,7 +24,7 @@ from .strides import common_unit, steps
 from .tuning import size_class
 
 WIDEST_HEAD = 256
-# A fixed top lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
+# A fixed maximum lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
 # and v as small as 2^-80.
 HEADROOM = tl.constexpr(40.0)
 LARGEST_SUM = tl.constexpr(2.0**100)
@@ -53,35 +53,36 @@ def _scores(
 
 
 @triton.jit
-def _absorb(
+def _accumulate(
     q: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, live: tl.tensor, scale: tl.tensor,
-    acc: tl.tensor, total: tl.tensor, top: tl.tensor, TOP: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    acc: tl.tensor, total: tl.tensor, maximum: tl.tensor,
+    MAXIMUM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK)
-    if TOP == "rising":
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        fade = tl.exp2(top - new_top)
-        acc, total, top = acc * fade[:, None], total * fade, new_top
-    weights = tl.exp2(scores * scale - top[:, None])
+    if MAXIMUM == "running":
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1) * scale)
+        rescale = tl.exp2(maximum - new_maximum)
+        acc, total, maximum = acc * rescale[:, None], total * rescale, new_maximum
+    weights = tl.exp2(scores * scale - maximum[:, None])
     v = _load_tokens(v_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
     if v.dtype == tl.bfloat16:
         weights = truncate(weights)  # its bias is the same in the total, and so cancels
-    return dot(cut(weights, v.dtype), v, acc), total + tl.sum(weights, 1), top
+    return dot(cut(weights, v.dtype), v, acc), total + tl.sum(weights, 1), maximum
 
 
 # All that changes with the length. Strides come in `UNIT`s, which is how Triton learns their alignment.
-_UNSPECIALISED = ["first_program", "mend", "heads", "group", "queries", "keys"]
+_UNSPECIALISED = ["first_program", "recompute", "heads", "group", "queries", "keys"]
 _UNSPECIALISED += [f"stride_{x}{axis}" for x in "qkv" for axis in "bht"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def attention_kernel(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor, first_program: tl.tensor,
-    mend: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
+    recompute: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
     stride_qb: tl.tensor, stride_qh: tl.tensor, stride_qt: tl.tensor,
     stride_kb: tl.tensor, stride_kh: tl.tensor, stride_kt: tl.tensor,
     stride_vb: tl.tensor, stride_vh: tl.tensor, stride_vt: tl.tensor,
-    TOP: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    MAXIMUM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     program = index(first_program + tl.program_id(0), WIDE)
@@ -89,10 +90,10 @@ def attention_kernel(
     batch, head = program // tiles // heads, program // tiles % heads
     query = program % tiles * M + tl.arange(0, M)[:, None]
     out_ptr += (batch * queries * heads + head) * CHANNELS
-    if TOP == "rising":
-        # `mend` is 1 after a launch with a fixed top, and then only a tile with a NaN goes on. With 0, all do.
-        earlier = load(out_ptr + query * heads * CHANNELS, (query < queries) & (mend != 0))
-        if tl.max(tl.where(earlier == earlier, 0, 1)) < mend:
+    if MAXIMUM == "running":
+        # `recompute` is 1 after a launch with a fixed maximum: only a tile with a NaN goes on. With 0, all do.
+        earlier = load(out_ptr + query * heads * CHANNELS, (query < queries) & (recompute != 0))
+        if tl.max(tl.where(earlier == earlier, 0, 1)) < recompute:
             return
     q_ptrs = q_ptr + (batch * stride_qb + head * stride_qh + query * stride_qt) * UNIT
     q = _load_tokens(q_ptrs, query < queries, CHANNELS, BLOCK)
@@ -103,21 +104,21 @@ def attention_kernel(
     total = tl.zeros((M,), tl.float32)
     key = index(tl.arange(0, N), WIDE)
     k_offsets, v_offsets = key[:, None] * stride_kt * UNIT, key[:, None] * stride_vt * UNIT
-    if TOP == "fixed":
-        top = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK), 1) * scale + HEADROOM
+    if MAXIMUM == "fixed":
+        maximum = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK), 1) * scale + HEADROOM
     else:
-        top = tl.full((M,), float("-inf"), tl.float32)
+        maximum = tl.full((M,), float("-inf"), tl.float32)
     for _ in range(keys // N):
-        acc, total, top = _absorb(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, top, TOP, CHANNELS, BLOCK
+        acc, total, maximum = _accumulate(
+            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
         )
         k_ptr += N * index(stride_kt, WIDE) * UNIT
         v_ptr += N * index(stride_vt, WIDE) * UNIT
     if keys % N != 0:
-        acc, total, top = _absorb(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, key < keys % N, scale, acc, total, top, TOP, CHANNELS, BLOCK
+        acc, total, maximum = _accumulate(
+            q, k_ptr + k_offsets, v_ptr + v_offsets, key < keys % N, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
         )
-    if TOP == "fixed":
+    if MAXIMUM == "fixed":
         total = tl.where(total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM, total, float("nan"))
 
     channel = tl.arange(0, BLOCK)[None, :]
@@ -156,6 +157,7 @@ class AttentionPlan(Plan):
             for axis, stride in zip("bht", steps(x), strict=False)
         }
         fixed = p.q.dtype == torch.bfloat16 and size_class(p.workload()[1]) == "large"  # worth the second launch
+        maxima = ("fixed", "running") if fixed else ("running",)
         self.launches = [
             Launch(
                 gpu, attention_kernel, batch * heads * cdiv(queries, tile.m), (p.q, p.k, p.v, self._out),
@@ -163,9 +165,9 @@ class AttentionPlan(Plan):
                 at_once=cdiv(gpu.tuning.launch_work, 4 * tile.m * keys * block),  # two products, at half a GEMM's rate
                 **strides, heads=heads, group=heads // p.k.shape[1], queries=queries, keys=keys,
                 scale=p.scale * math.log2(math.e), UNIT=unit, CHANNELS=channels, BLOCK=block, M=tile.m, N=tile.n,
-                TOP=top, mend=int(fixed),
+                MAXIMUM=maximum, recompute=int(fixed),
             )
-            for top in ("fixed", "rising")[not fixed :]
+            for maximum in maxima
         ]  # fmt: skip
 
     def __call__(self, p: Attention) -> Tensor:

@@ -1,9 +1,9 @@
 """A VAE's attention: one head of 384 or 512 channels, too wide for a fused kernel to keep in registers.
 
-It is two matrix products for `QUERIES` pixels at a time, so memory is linear in the pixels. Scores, in base 2, are
-never rounded: the first product stores `2^(score - peak)`, where the peak is the whole number above a tile of keys.
-The second moves its sum from each tile's peak to the next one's, which is exact. Scaling the tiles instead would
-round them again, and on RDNA3 rounding to bf16 takes longer than the product.
+It is two GEMMs for `QUERIES` pixels at a time, so memory is linear in the pixels. Scores, in base 2, are never
+rounded: the first GEMM stores `2^(score - maximum)`, where the maximum of a tile of keys is rounded up to a whole
+number. The second rescales its sum from each tile's maximum to the next one's, which is exact. Scaling the tiles
+instead would round them again, and on RDNA3 rounding to bf16 takes longer than the GEMM.
 """
 
 from typing import Any
@@ -17,19 +17,19 @@ from ..gemm import tile_of
 from ..gpu import Gpu
 from ..numerics import index, store
 from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
-from .convolution import product, splits
+from .convolution import matmul, splits
 from .layout import SPAN, aligned, blank_image
 from .problems import QUERIES, PixelAttention
 from .tiles import programs_at_once, vae_attention_tile
 
-FAINTEST = -48  # a tile further below the highest counts as this far, so that a sum cannot overflow
+LOWEST_EXPONENT = -48  # a tile further below the highest counts as this far, so that a sum cannot overflow
 
 _SIZES = ["first_program", "queries", "keys", "tiles"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def scores_kernel(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, shares_ptr: tl.tensor, peaks_ptr: tl.tensor, sums_ptr: tl.tensor,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, weights_ptr: tl.tensor, maxima_ptr: tl.tensor, sums_ptr: tl.tensor,
     first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,19 +42,19 @@ def scores_kernel(
     for first in range(0, CHANNELS, K):
         c = first + tl.arange(0, K)[None, :]
         q, k = tl.load(q_ptr + c, c < CHANNELS, other=0.0), tl.load(k_ptr + c, c < CHANNELS, other=0.0)
-        scores = product(q, tl.trans(k), scores, SPLIT)
+        scores = matmul(q, tl.trans(k), scores, SPLIT)
     scores = tl.where(n[None, :] < keys, scores * (CHANNELS**-0.5 * 1.4426950408889634), -float("inf"))
-    peak = tl.ceil(tl.max(scores, 1))
-    shares = tl.exp2(scores - peak[:, None])
+    maximum = tl.ceil(tl.max(scores, 1))
+    weights = tl.exp2(scores - maximum[:, None])
     # Results are stored transposed for the reason given in `conv_kernel`.
-    store(shares_ptr + m[None, :] * tiles * N + n[:, None], tl.trans(shares), m[None, :] < queries)
-    tl.store(peaks_ptr + tile_n * queries + m, peak, m < queries)
-    tl.store(sums_ptr + tile_n * queries + m, tl.sum(shares, 1), m < queries)
+    store(weights_ptr + m[None, :] * tiles * N + n[:, None], tl.trans(weights), m[None, :] < queries)
+    tl.store(maxima_ptr + tile_n * queries + m, maximum, m < queries)
+    tl.store(sums_ptr + tile_n * queries + m, tl.sum(weights, 1), m < queries)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def mix_kernel(
-    shares_ptr: tl.tensor, peaks_ptr: tl.tensor, totals_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
+    weights_ptr: tl.tensor, maxima_ptr: tl.tensor, totals_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
     first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,17 +63,17 @@ def mix_kernel(
     c = tile_n * N + tl.arange(0, N)
     row = tl.minimum(m, queries - 1)[:, None]
     acc = tl.zeros((M, N), tl.float32)
-    peak = tl.zeros((M, 1), tl.float32)
+    maximum = tl.zeros((M, 1), tl.float32)
     for step in range(tl.cdiv(keys, K)):
         key = index(step * K + tl.arange(0, K), WIDE)
-        shares = tl.load(shares_ptr + row * tiles * N + key[None, :])
+        weights = tl.load(weights_ptr + row * tiles * N + key[None, :])
         v = tl.load(
             v_ptr + tl.minimum(key, keys - 1)[:, None] * CHANNELS + c[None, :], c[None, :] < CHANNELS, other=0.0
         )
-        next_peak = tl.load(peaks_ptr + step // (N // K) * queries + row)
-        acc = product(shares, v, acc * tl.exp2(peak - next_peak), SPLIT)
-        peak = next_peak
-    acc *= tl.exp2(peak) / tl.load(totals_ptr + row)
+        next_maximum = tl.load(maxima_ptr + step // (N // K) * queries + row)
+        acc = matmul(weights, v, acc * tl.exp2(maximum - next_maximum), SPLIT)
+        maximum = next_maximum
+    acc *= tl.exp2(maximum) / tl.load(totals_ptr + row)
     m, c = m[None, :], c[:, None]
     store(out_ptr + m * CHANNELS + c, tl.trans(acc), (m < queries) & (c < CHANNELS))
 
@@ -91,8 +91,8 @@ class PixelAttentionPlan(Plan):
         # Equal parts, of which the last overlaps the one before, share their launches.
         queries = cdiv(keys, cdiv(keys, min(QUERIES, (SPAN - 1) // (tiles * tile.n * dtype.itemsize))))
         self.out = blank_image(p.q.shape, dtype)
-        self._shares = blank((queries, tiles * tile.n), dtype)
-        self._peaks = blank((tiles, queries), torch.float32)
+        self._weights = blank((queries, tiles * tile.n), dtype)
+        self._maxima = blank((tiles, queries), torch.float32)
         rows = blank((keys, channels), dtype)
         shared: dict[str, Any] = {
             "warps": tile.warps, "stages": tile.stages, "queries": queries, "keys": keys, "tiles": tiles,
@@ -100,24 +100,26 @@ class PixelAttentionPlan(Plan):
         }  # fmt: skip
         self.launches = [
             Launch(
-                gpu, scores_kernel, cdiv(queries, tile.m) * tiles, (rows, rows, self._shares, self._peaks, self._peaks),
+                gpu, scores_kernel, cdiv(queries, tile.m) * tiles,
+                (rows, rows, self._weights, self._maxima, self._maxima),
                 at_once=programs_at_once(gpu, dtype, tile.m * tile.n * channels), **shared,
             ),
             Launch(
                 gpu, mix_kernel, cdiv(queries, tile.m) * cdiv(channels, tile.n),
-                (self._shares, self._peaks, self._peaks, rows, rows),
+                (self._weights, self._maxima, self._maxima, rows, rows),
                 at_once=programs_at_once(gpu, dtype, tile.m * tile.n * keys), **shared,
             ),
         ]  # fmt: skip
 
     def __call__(self, p: PixelAttention) -> Tensor:
-        out, shares, peaks, sums = (allocate(x, p.q.device) for x in (self.out, self._shares, self._peaks, self._peaks))
+        buffers = (self.out, self._weights, self._maxima, self._maxima)
+        out, weights, maxima, sums = (allocate(x, p.q.device) for x in buffers)
         for image in range(len(out)):
             q, k, v = (aligned(x[image].movedim(0, -1)).flatten(0, -2) for x in p)
             results = out[image].movedim(0, -1).view(q.shape)
-            for first in range(0, len(q), len(shares)):
-                first = min(first, len(q) - len(shares))
-                self.launches[0](q[first:], k, shares, peaks, sums)
-                peaks.sub_(peaks.amax(0)).clamp_(min=FAINTEST)
-                self.launches[1](shares, peaks, sums.mul_(peaks.exp2()).sum(0), v, results[first:])
+            for first in range(0, len(q), len(weights)):
+                first = min(first, len(q) - len(weights))
+                self.launches[0](q[first:], k, weights, maxima, sums)
+                maxima.sub_(maxima.amax(0)).clamp_(min=LOWEST_EXPONENT)
+                self.launches[1](weights, maxima, sums.mul_(maxima.exp2()).sum(0), v, results[first:])
         return out

@@ -1,8 +1,8 @@
-"""Convolution as a matrix product that gathers its rows straight from the image, so there is no column buffer.
+"""Convolution as an implicit GEMM that gathers its rows straight from the image, so there is no column buffer.
 
     out[pixel, n] = residual + bias[n] + sum over (tap, c) of x[pixel + tap, c] * weight[n, tap, c]
 
-x has its channels last, or is first copied so. `conv_weights.py` orders the weight, and folds an upsampling into it.
+x has its channels last, or is first copied so. `weights.py` orders the weight, and folds an upsampling into it.
 Sums are fp32, and the only rounding is the store's.
 """
 
@@ -35,7 +35,7 @@ def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
     """`SPLIT` takes fp32 to matrix units that have none: six bf16 products keep all but the last bit or two."""
     if SPLIT:
         a0, a1, a2 = _thirds(a)
@@ -125,9 +125,9 @@ def conv_kernel(
         # Past the last tap, `dt` asks for a bit that no row has.
         wanted = 1 << (tl.minimum(dt, TAPS_T) + TAPS_Y + TAPS_X) | 1 << (dy + TAPS_X) | 1 << dx
         a = tl.load(x_ptr + (corner + (shift * STRIDE_X + channel)), inside & wanted == wanted, other=0.0)
-        acc = product(a, _weights(weight_ptr, n, k, OUTPUTS, DEPTH, K), acc, SPLIT)
+        acc = matmul(a, _weights(weight_ptr, n, k, OUTPUTS, DEPTH, K), acc, SPLIT)
         if TAIL:
-            tail = product(a, _weights(weight_ptr, tail_n, k, OUTPUTS, DEPTH, K), tail, SPLIT)
+            tail = matmul(a, _weights(weight_ptr, tail_n, k, OUTPUTS, DEPTH, K), tail, SPLIT)
 
     # Stored straight from a product, a tile would leave RDNA3 two bytes at a time. Transposed, it leaves in vectors.
     # A planar result is stored as it is: lanes then run along the pixels, as its memory does.

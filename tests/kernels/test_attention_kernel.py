@@ -18,9 +18,9 @@ def _assert_attention(call, result):
     )
 
 
-@pytest.fixture(params=["rising", "fixed"])
-def top(request, monkeypatch):
-    """Only large problems fix their top, and those are too slow for the interpreter."""
+@pytest.fixture(params=["running", "fixed"])
+def maximum(request, monkeypatch):
+    """Only large problems fix their maximum, and those are too slow for the interpreter."""
     monkeypatch.setattr(attention, "size_class", lambda rows: "large" if request.param == "fixed" else "small")
 
 
@@ -47,7 +47,7 @@ def test_any_shape_layout_and_dtype(seed, monkeypatch):
     _assert_attention(call, planned("attention", call, gpu))
 
 
-@pytest.mark.usefixtures("top")
+@pytest.mark.usefixtures("maximum")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shift", [-30, 30])
 def test_scores_far_from_zero_neither_overflow_nor_vanish(shift, dtype):
@@ -58,14 +58,14 @@ def test_scores_far_from_zero_neither_overflow_nor_vanish(shift, dtype):
 
 @pytest.mark.parametrize("size", [2.0**-50, 1.0, 2.0**60])
 @pytest.mark.parametrize("octaves", [-300, 30, 110, 135, 145, 175, 4000])
-def test_a_fixed_top_is_mended_wherever_later_keys_overflow_it(octaves, size, monkeypatch, launches):
+def test_rows_that_overflow_a_fixed_maximum_are_recomputed(octaves, size, monkeypatch, launches):
     monkeypatch.setattr(attention, "size_class", lambda rows: "large")
     call = _call(Draw(0, torch.bfloat16), queries=70, keys=90)
     call["q"][..., 0], call["k"][..., 0] = 0, 0
     call["q"][0, 1, 5, 0], call["k"][:, :, 70:, 0] = 8, octaves * math.log(2)
     call["v"] *= size
     _assert_attention(call, ours("attention", **call))
-    assert [dict(launch.variant[3])["TOP"] for launch in launches] == ["fixed", "rising"]
+    assert [dict(launch.variant[3])["MAXIMUM"] for launch in launches] == ["fixed", "running"]
 
 
 @pytest.mark.parametrize("tile", [*RDNA3.other_attention, *RDNA4.other_attention, *GPU.tuning.other_attention], ids=str)
@@ -89,7 +89,7 @@ def test_the_second_launch_leaves_sound_tiles_alone(monkeypatch):
     assert (out[0, 0] == 7).all() and (out[0, 1].abs() < 7).all()
 
 
-@pytest.mark.usefixtures("top")
+@pytest.mark.usefixtures("maximum")
 def test_a_nan_query_gives_a_row_of_nan():
     call = _call(Draw(0, torch.bfloat16))
     call["q"][0, 1, 3, 9] = torch.nan
