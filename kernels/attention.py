@@ -12,11 +12,10 @@ as the projection after it wants. Scores and sums are fp32; the weights are cast
 import math
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .gpu import Gpu
+from .language import tl, triton
 from .numerics import cut, dot, index, load, store, truncate
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Attention
@@ -115,8 +114,9 @@ def attention_kernel(
         k_ptr += N * index(stride_kt, WIDE) * UNIT
         v_ptr += N * index(stride_vt, WIDE) * UNIT
     if keys % N != 0:
+        live = key < keys % N
         acc, total, maximum = _accumulate(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, key < keys % N, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
+            q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
         )
     if MAXIMUM == "fixed":
         total = tl.where(total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM, total, float("nan"))

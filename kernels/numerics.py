@@ -3,10 +3,8 @@
 Elementwise work is done in fp32: bf16 arithmetic aborts the compiler on gfx10 and truncates on gfx11 and gfx12.
 """
 
-import triton
-import triton.language as tl
-
 from . import gpu
+from .language import tl, triton
 
 # The interpreter truncates casts to bf16 and cannot multiply bf16 tiles.
 _INTERPRETED = tl.constexpr(gpu.INTERPRETED)

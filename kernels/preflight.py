@@ -1,10 +1,9 @@
 """The smallest kernel that needs all of Triton: its compiler, its C helpers, and the GPU's runtime."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .gpu import Gpu
+from .language import tl, triton
 from .plan import Launch
 
 

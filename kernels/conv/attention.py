@@ -9,12 +9,11 @@ instead would round them again, and on RDNA3 rounding to bf16 takes longer than 
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..gemm import tile_of
 from ..gpu import Gpu
+from ..language import tl, triton
 from ..numerics import index, store
 from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
 from .convolution import matmul, splits

@@ -10,12 +10,11 @@ import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..gemm import tile_of
 from ..gpu import Gpu
+from ..language import tl, triton
 from ..numerics import cut, dot, index, load, store, truncate
 from ..plan import Declined, Launch, Plan, allocate, cdiv, require_floats
 from ..strides import broadcast, vector_stride

@@ -9,10 +9,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from ..language import tl, triton
 from ..plan import Declined, blank, cdiv
 
 SPAN = 2**31  # bytes from which a launch needs 64-bit offsets: another binary, and on AMD a slower one

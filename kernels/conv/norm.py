@@ -10,11 +10,10 @@ The channel count is a run-time value: a UNet has many, and each binary takes a 
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..gpu import Gpu
+from ..language import tl, triton
 from ..numerics import index, load, store
 from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from ..strides import vector_stride

@@ -5,11 +5,10 @@ pixel is therefore a 2x2 convolution of the small image, with its own sums of we
 Such a weight is folded to [2, 2, outputs, 2, 2, channels].
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..gpu import INTERPRETED, Gpu
+from ..language import tl, triton
 from ..numerics import index, load, store
 from ..plan import Launch, Plan, allocate, blank, cdiv
 from .layout import aligned, pixel_stride
