@@ -92,7 +92,7 @@ def _only_tags(kind: type) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether it is a tensor whose memory holds just what it says. ComfyUI-GGUF's subclass spreads to activations."""
-    kind = type(value)
+    kind: type = type(value)
     return kind in PLAIN_TENSORS or (_only_tags(kind) and value.shape == value.size())
 
 
@@ -122,10 +122,11 @@ def plan_of(op: Op, name: str, gpu: Gpu, call: Call) -> Plan:
             raise Declined("tensors on different devices")
     if _needs_gradient(call):
         raise Declined("our kernels have no gradient")
-    module, _, planner = op.plans[name].partition(".")
-    plan: Plan = getattr(importlib.import_module(f"..kernels.{module}", __package__), planner)(
-        gpu, problem_of(op, untagged(call))
-    )
+    planner: Any = op.plans[name]
+    if isinstance(planner, str):
+        module, _, kind = planner.rpartition(".")
+        planner = getattr(importlib.import_module(f"..kernels.{module}", __package__), kind)
+    plan: Plan = planner(gpu, problem_of(op, untagged(call)))
     return plan
 
 
