@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .convrot import check_group, rotate, rotated_columns
-from .formats import load_codes, scale_codes, weight_tensors, weight_values
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import index, store
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2
 from .problems import CODE_BITS, FLOATS, Decode
+from .stored import load_codes, scale_codes, weight_tensors, weight_values
 from .strides import as_matrix
 
 

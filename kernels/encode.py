@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from .decode import stream_tile
-from .formats import decode_e4m3, load_runs, tiled_offset, tiled_shape
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import divide, index, load, magnitude, rint, round_randomly, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
 from .problems import BLOCKS, FP8, Encode
+from .stored import decode_e4m3, load_runs, tiled_offset, tiled_shape
 from .strides import as_matrix
 
 

@@ -10,12 +10,12 @@ miscompiled on gfx1151. Rows and weight rows are not, so a new length reuses the
 import torch
 from torch import Tensor
 
-from .formats import load_codes, load_columns, load_runs, scale_codes, weight_tensors, weight_values
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import activate, cut, dot, index, load, narrow, row_start, store, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Linear, Weight
+from .stored import load_codes, load_columns, load_runs, scale_codes, weight_tensors, weight_values
 from .strides import RowStrides, before_split, vector_stride
 from .tuning import SMALL_ROWS, Tile
 

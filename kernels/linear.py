@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .decode import DecodePlan
-from .formats import weight_values
 from .gemm import GemmPlan
 from .gpu import Gpu
 from .plan import Declined, Plan, require_floats
 from .problems import Decode, Linear, Rows, Weight
 from .rows import RowsPlan
+from .stored import weight_values
 from .strides import vector_stride
 
 

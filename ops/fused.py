@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.plan import Declined
 from ..kernels.problems import Linear, Rope, Rows, Weight
 from .int8 import linear_call
-from .narrow_ints import w4a8_storage, w4a8_weight
+from .low_bit_ints import w4a8_storage, w4a8_weight
 from .op import Call, Op, case, timed
 from .reference import plainly
 from .rope import rope_call

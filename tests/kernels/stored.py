@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from comfyui_amd_kernels.kernels.formats import tiled_shape
 from comfyui_amd_kernels.kernels.problems import FP8
+from comfyui_amd_kernels.kernels.stored import tiled_shape
 
 FORMATS = ["int8", "int4", "w3", "w4", "w4 centred", "w4 corrected", "w5", "w6", "e4m3", "e5m2", "nvfp4", "mxfp8"]
 
