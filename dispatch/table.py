@@ -2,10 +2,10 @@
 
 from comfy_kitchen import registry
 
-from ..ops import adaln, attention, conv, fused, int8, low_bit_floats, low_bit_ints, rope
+from ..ops import adaln, attention, conv, float_linears, fused, int8, low_bit_floats, low_bit_ints, rope
 from ..ops.op import Op
 
-_ROWS = (rope, int8, low_bit_ints, low_bit_floats, adaln, attention, fused, conv)
+_ROWS = (rope, int8, low_bit_ints, low_bit_floats, float_linears, adaln, attention, fused, conv)
 OPS = {op.name: op for module in _ROWS for op in module.OPS}
 FAMILIES = tuple(dict.fromkeys(op.family for op in OPS.values()))
 

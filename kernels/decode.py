@@ -10,8 +10,8 @@ from .gpu import Gpu
 from .language import tl, triton
 from .numerics import index, store
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2
-from .problems import CODE_BITS, FLOATS, Decode
-from .stored import load_codes, scale_codes, weight_tensors, weight_values
+from .problems import FLOATS, Decode
+from .stored import scale_codes, weight_tensors, weight_values
 from .strides import as_matrix
 
 
@@ -24,22 +24,24 @@ def decode_kernel(
     ROWS: tl.constexpr, COUNT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (COLUMNS + COUNT - 1) // COUNT
+    UNIT: tl.constexpr = FORMAT.unit
     program = index(tl.program_id(0), WIDE)
     first = program % ACROSS * COUNT
     row = program // ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
     mask = (row < rows) & (first + tl.arange(0, COUNT)[None, :] < COLUMNS)
     row = tl.minimum(row, rows - 1)
-    w = load_codes(
-        data_ptr, block_scales_ptr, codebook_ptr, row, first,
-        COUNT, COLUMNS, FORMAT, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
+    # [ROWS, COUNT]
+    w = FORMAT.load(
+        FORMAT, data_ptr + row * STRIDE_ROW, block_scales_ptr, codebook_ptr, row, first,
+        COUNT, COLUMNS, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
     )  # fmt: skip
     out_ptrs = out_ptr + row * COLUMNS + first + rotated_columns(COUNT, GROUP)[None, :]
     if out_ptr.dtype.element_ty == tl.int8:
         tl.store(out_ptrs, w, mask)
     else:
         w = scale_codes(w, scale_ptr, offsets_ptr, row, first, rows, COUNT, COLUMNS, BLOCK, STRIDE_SCALE)
-        if FORMAT == "e4m3":
-            w *= 256.0
+        if UNIT != 1:
+            w *= UNIT
         if GROUP:
             w = rotate(w, GROUP) * GROUP**-0.5
         store(out_ptrs, w, mask)
@@ -58,7 +60,7 @@ class DecodePlan(Plan):
         w = p.weight
         if p.dtype not in (*FLOATS, torch.int8):
             raise Declined(f"cannot dequantize to {p.dtype}")
-        if w.format in CODE_BITS or w.block_scales is not None or w.rotation or w.scale is None or w.scale.numel() > 1:
+        if w.format.bits != 8 or w.block_scales is not None or w.rotation or w.scale is None or w.scale.numel() > 1:
             self.out = blank((*w.data.shape[:-1], w.columns), p.dtype)
         else:
             self.out = torch.empty_like(w.data, dtype=p.dtype, device="meta")

@@ -1,4 +1,4 @@
-"""The matrix product, straight from a stored weight.
+"""The GEMM, straight from a stored weight.
 
     out = residual + gate * ((a @ codes.T) * row scale * weight scale + bias)
 
@@ -10,12 +10,13 @@ miscompiled on gfx1151. Rows and weight rows are not, so a new length reuses the
 import torch
 from torch import Tensor
 
+from ..formats.int8 import INT8
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import activate, cut, dot, index, load, narrow, row_start, store, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
-from .problems import Linear, Weight
-from .stored import load_codes, load_columns, load_runs, scale_codes, weight_tensors, weight_values
+from .problems import Epilogue, Weight
+from .stored import load_columns, load_runs, scale_codes, weight_tensors, weight_values
 from .strides import RowStrides, before_split, vector_stride
 from .tuning import SMALL_ROWS, Tile
 
@@ -51,6 +52,7 @@ def gemm_kernel(
 ) -> None:  # fmt: skip
     A: tl.constexpr = a_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if A == tl.int8 else tl.float32
+    UNIT: tl.constexpr = FORMAT.unit
     # A launch covers rows `start` to `end` of each span, and no tile crosses spans. That lets an image's gate be one
     # vector: a whole tile of it beside the residual's would spill.
     span_tiles = tl.cdiv(end - start, M)
@@ -69,13 +71,14 @@ def gemm_kernel(
 
     acc = tl.zeros((N, K) if M == 1 else (M, N), SUM)
     for first in tl.range(0, COLUMNS, K, loop_unroll_factor=UNROLL):
+        # a is [M, K] and w is [N, K]. A single row is repeated to [N, K], and summed after the loop.
         if M == 1 and A != tl.int8:
             a = load_runs(a_ptrs, first, K, COLUMNS, STRIDE_A, WIDE)
         else:
             a = load_columns(a_ptrs, first, K, COLUMNS, STRIDE_A, WIDE)
-        w = load_codes(
-            data_ptr, block_scales_ptr, codebook_ptr, w_row, first,
-            K, COLUMNS, FORMAT, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
+        w = FORMAT.load(
+            FORMAT, data_ptr + w_row * STRIDE_ROW, block_scales_ptr, codebook_ptr, w_row, first,
+            K, COLUMNS, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
         )  # fmt: skip
         if offsets_ptr is not None:
             w = scale_codes(w, scale_ptr, offsets_ptr, w_row, first, outputs, K, COLUMNS, BLOCK, STRIDE_SCALE)
@@ -86,6 +89,7 @@ def gemm_kernel(
                 w = narrow(w, A)
             acc = dot(a, tl.trans(w if w.dtype == A else cut(widen(w), A)), acc)
 
+    # [M, N]
     y = (tl.sum(acc, 1)[None, :] if M == 1 else acc).to(tl.float32)
     m, n = m[:, None], n[None, :]
     live, exists = m < span_start + end, n < outputs
@@ -93,8 +97,8 @@ def gemm_kernel(
         y *= tl.load(row_scales_ptr + a_row)
     if scale_ptr is not None and offsets_ptr is None:
         y *= load(scale_ptr + n * STRIDE_SCALE, exists)
-    if FORMAT == "e4m3":
-        y *= 256.0
+    if UNIT != 1:
+        y *= UNIT
     if bias_ptr is not None:
         y += load(bias_ptr + n * STRIDE_BIAS, exists)
     if SWIGLU:
@@ -118,33 +122,33 @@ def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int) -> Tile:
         if weight.codebook is not None:
             tile = tile._replace(unroll=min(tile.unroll, tuning.codebook_unroll))
     elif tuning.can_dot(dtype):
-        tile = (tuning.int8 if (weight.format, dtype) == ("int8", torch.int8) else tuning.packed).for_rows(rows)
+        tile = (tuning.int8 if weight.format is INT8 and dtype == torch.int8 else tuning.packed).for_rows(rows)
     else:
-        raise Declined(f"{gpu.arch} has no fast {dtype} product in Triton")
+        raise Declined(f"{gpu.arch} has no fast {dtype} GEMM in Triton")
     return tile._replace(k=min(tile.k, max(32, power_of_2(weight.columns))))
 
 
 class GemmPlan(Plan):
-    """Takes the epilogue from `p`, and the operands as whatever went before has left them."""
+    """Takes the operands as whatever went before has left them."""
 
-    def __init__(self, gpu: Gpu, p: Linear, a: Tensor, row_scales: Tensor | None, weight: Weight) -> None:
+    def __init__(self, gpu: Gpu, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue) -> None:
         values = weight_values(weight)
-        require_floats(p.bias, p.residual, p.gate, blank((), p.dtype))
+        require_floats(e.bias, e.residual, e.gate, blank((), e.dtype))
         outputs, depth = len(weight.data), weight.columns
         if depth >= DEEPEST:
-            raise Declined(f"a product {depth} deep")
+            raise Declined(f"a GEMM {depth} deep")
         if a.dtype == torch.int8:
             self.risk = gpu.tuning.int8_gemm_risk
-        self._out = blank((*a.shape[:-1], outputs), p.dtype)
-        gate, gate_split = before_split(p.gate, p.split)
-        self._strides = RowStrides(a.shape[:-1], a=(a, depth), residual=(p.residual, outputs), gate=(gate, outputs))
-        if self._strides.tangled and p.split:
+        self._out = blank((*a.shape[:-1], outputs), e.dtype)
+        gate, gate_split = before_split(e.gate, e.split)
+        self._strides = RowStrides(a.shape[:-1], a=(a, depth), residual=(e.residual, outputs), gate=(gate, outputs))
+        if self._strides.tangled and e.split:
             raise Declined("rows that take more than two strides")
-        if p.swiglu and not (gate is not None and gate.is_contiguous() and gate.shape == self._out.shape):
+        if e.swiglu and not (gate is not None and gate.is_contiguous() and gate.shape == self._out.shape):
             raise Declined("a SwiGLU gate that is not laid out like the result")
         if row_scales is not None and not (row_scales.is_contiguous() and row_scales.numel() == self._strides.rows):
             raise ValueError(f"row scales of shape {list(row_scales.shape)} do not fit shape {list(a.shape)}")
-        by_row = self._strides.planned(a, p.residual, p.gate)
+        by_row = self._strides.planned(a, e.residual, e.gate)
         rows, strides = self._strides.rows, self._strides.values
         tile = _tile(gpu, a.dtype, weight, rows)
         one_gate = strides["stride_gate_inner"] == 0
@@ -152,24 +156,24 @@ class GemmPlan(Plan):
         parts = [(0, span, 0)]
         if gate_split:
             span = max(1, a.shape[-2])
-            parts = [(0, min(p.split, span), 0), (min(p.split, span), span, gate_split)]
-        tensors = (*by_row, row_scales, *weight_tensors(weight), p.bias, gate if p.swiglu else self._out)
+            parts = [(0, min(e.split, span), 0), (min(e.split, span), span, gate_split)]
+        tensors = (*by_row, row_scales, *weight_tensors(weight), e.bias, gate if e.swiglu else self._out)
         self.launches = [
             Launch(
                 gpu, gemm_kernel, rows // span * cdiv(end - start, tile.m) * cdiv(outputs, tile.n), tensors,
                 warps=tile.warps, stages=tile.stages, waves_per_eu=tile.waves_per_eu,
                 at_once=cdiv(gpu.tuning.launch_work, tile.m * tile.n * depth),
                 **values, **strides, spans=rows // span, span=span, start=start, end=end, gate_offset=gate_offset,
-                outputs=outputs, STRIDE_BIAS=vector_stride("the bias", p.bias, outputs), ONE_GATE=one_gate,
-                SWIGLU=p.swiglu, M=tile.m, N=tile.n, K=tile.k,
+                outputs=outputs, STRIDE_BIAS=vector_stride("the bias", e.bias, outputs), ONE_GATE=one_gate,
+                SWIGLU=e.swiglu, M=tile.m, N=tile.n, K=tile.k,
                 UNROLL=tile.unroll, BAND=gpu.tuning.band, REGROUP=tile.regroup,
             )
             for start, end, gate_offset in parts
         ]  # fmt: skip
 
-    def multiply(self, p: Linear, a: Tensor, row_scales: Tensor | None, weight: Weight) -> Tensor:
-        out = p.gate if p.swiglu and p.gate is not None else allocate(self._out, a.device)
-        by_row = self._strides.untangle(a, p.residual, p.gate)
+    def multiply(self, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue) -> Tensor:
+        out = e.gate if e.swiglu and e.gate is not None else allocate(self._out, a.device)
+        by_row = self._strides.untangle(a, e.residual, e.gate)
         for launch in self.launches:
-            launch(*by_row, row_scales, *weight_tensors(weight), p.bias, out)
+            launch(*by_row, row_scales, *weight_tensors(weight), e.bias, out)
         return out

@@ -1,10 +1,11 @@
-"""A linear layer: the row kernel if the input needs one, then a product with the stored or the expanded weight."""
+"""A linear layer: the row kernel if the input needs one, then a GEMM with the stored or the expanded weight."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..formats.int8 import INT8
 from .decode import DecodePlan
 from .gemm import GemmPlan
 from .gpu import Gpu
@@ -42,40 +43,40 @@ class _Input:
 
 
 class DirectPlan(Plan):
-    """Decodes the weight inside the product: no temporary but the quantized rows."""
+    """Decodes the weight inside the GEMM: no temporary but the quantized rows."""
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
         self._input = _Input(gpu, p)
-        self._product = GemmPlan(gpu, p, *self._input.planned(p), p.weight)
-        self.launches = [*self._input.launches, *self._product.launches]
-        self.risk = self._product.risk
+        self._gemm = GemmPlan(gpu, *self._input.planned(p), p.weight, p.epilogue)
+        self.launches = [*self._input.launches, *self._gemm.launches]
+        self.risk = self._gemm.risk
 
     def __call__(self, p: Linear) -> Tensor:
         a, row_scales = self._input(p)
-        return self._product.multiply(p, a, row_scales, p.weight)
+        return self._gemm.multiply(a, row_scales, p.weight, p.epilogue)
 
 
 class ExpandedPlan(Plan):
-    """Decodes the weight once, not once for each tile of rows: to int8 for our product, or to floats for torch's."""
+    """Decodes the weight once, not once for each tile of rows: to int8 for our GEMM, or to floats for torch's."""
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
         self._input = _Input(gpu, p)
         a, row_scales = self._input.planned(p)
         self._decode = DecodePlan(gpu, Decode(p.weight._replace(rotation=0), a.dtype))
         self.launches = [*self._input.launches, *self._decode.launches]
-        self._product = None
+        self._gemm, e = None, p.epilogue
         if a.dtype == torch.int8:
-            self._product = GemmPlan(gpu, p, a, row_scales, Weight("int8", self._decode.out, p.weight.scale))
-            self.launches += self._product.launches
-            self.risk = self._product.risk
-        elif p.gate is not None or {p.dtype, p.dtype if p.bias is None else p.bias.dtype} != {a.dtype}:
-            raise Declined("torch's product takes one dtype and no residual")
+            self._gemm = GemmPlan(gpu, a, row_scales, Weight(INT8, self._decode.out, p.weight.scale), e)
+            self.launches += self._gemm.launches
+            self.risk = self._gemm.risk
+        elif e.gate is not None or e.dtype != a.dtype or (e.bias is not None and e.bias.dtype != a.dtype):
+            raise Declined("torch's GEMM takes one dtype and no residual")
         else:
-            vector_stride("the bias", p.bias, len(p.weight.data))
+            vector_stride("the bias", e.bias, len(p.weight.data))
 
     def __call__(self, p: Linear) -> Tensor:
         a, row_scales = self._input(p)
         expanded = self._decode(Decode(p.weight, a.dtype))
-        if self._product is None:
-            return torch.nn.functional.linear(a, expanded, p.bias)
-        return self._product.multiply(p, a, row_scales, Weight("int8", expanded, p.weight.scale))
+        if self._gemm is None:
+            return torch.nn.functional.linear(a, expanded, p.epilogue.bias)
+        return self._gemm.multiply(a, row_scales, Weight(INT8, expanded, p.weight.scale), p.epilogue)

@@ -2,10 +2,13 @@
 
 import math
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from ..formats.base import Format
 
 
 class Problem(Protocol):
@@ -76,12 +79,9 @@ class Rows(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """A stored matrix. An element is `code * block scale * scale + offset`, then rotated back.
+    """A stored matrix. An element is `code * block scale * scale + offset`, then rotated back."""
 
-    `formats.py` describes the storage of each format.
-    """
-
-    format: str
+    format: "Format"
     data: Tensor
     scale: Tensor | None = None  # one value, or one a row
     block_scales: Tensor | None = None
@@ -92,21 +92,31 @@ class Weight(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.data.shape[-1] * 8 // CODE_BITS.get(self.format, 8)
+        return self.data.shape[-1] * 8 // self.format.bits
 
 
-class Linear(NamedTuple):
-    """`residual + gate * (rows @ weight.T + bias)`. A rotated weight stays rotated: `rows` turns to meet it."""
+class Epilogue(NamedTuple):
+    """What becomes of a GEMM's sums `y`: `residual + gate * (y + bias)`, rounded once to `dtype`."""
 
-    rows: Rows
-    weight: Weight
-    bias: Tensor | None
     dtype: torch.dtype
+    bias: Tensor | None = None
     residual: Tensor | None = None
     gate: Tensor | None = None
     split: int = 0  # for the gate, as in `Rows`
     swiglu: bool = False  # the gate goes through SiLU, and the result takes its place
+
+
+class Linear(NamedTuple):
+    """`rows @ weight.T`, then the epilogue. A rotated weight stays rotated: `rows` turns to meet it."""
+
+    rows: Rows
+    weight: Weight
+    epilogue: Epilogue
     row_scales: Tensor | None = None  # with these, `rows.x` holds codes that are quantized already
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.epilogue.dtype
 
     def workload(self) -> tuple[torch.dtype, int]:
         return self.rows.x.dtype if self.row_scales is None else self.dtype, self.rows.x.shape[:-1].numel()
@@ -126,11 +136,12 @@ class Encode(NamedTuple):
     """`x / scale` in a storage format. A format with blocks also gives its block scales."""
 
     x: Tensor
-    format: str
+    format: "Format"
     scale: Tensor | None = None
     noise: Tensor | None = None  # uint8, one an element: round stochastically with these
     seed: int = 0  # above 0, round stochastically
     pad: bool = False  # pad both axes to whole blocks
+    levels: int = 0  # the result is (codes, scale), and without `scale` the largest value lands on this code
 
     def workload(self) -> tuple[torch.dtype, int]:
         return self.x.dtype, _nominal_rows(self.x)
@@ -149,7 +160,4 @@ class Attention(NamedTuple):
         return self.q.dtype, math.isqrt(self.q.shape[-2] * self.k.shape[-2])
 
 
-CODE_BITS = {"int4": 4, "nvfp4": 4, "nvfp4_low_first": 4, "w3": 3, "w4": 4, "w5": 5, "w6": 6}
-BLOCKS = {"nvfp4": 16, "nvfp4_low_first": 16, "mxfp8": 32}
-FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..formats.base import Format
+from ..formats.int8 import INT8
+from ..formats.table import first_by
 from ..kernels.plan import Declined
-from ..kernels.problems import Linear, Rope, Rows, Weight
-from .int8 import linear_call
-from .low_bit_ints import w4a8_storage, w4a8_weight
+from ..kernels.problems import Epilogue, Linear, Rope, Rows, Weight
 from .op import Call, Op, case, timed
 from .reference import plainly
 from .rope import rope_call
@@ -34,24 +36,19 @@ def fused_rope(
     return Rope((q, k), freqs_cis, (q_scale, k_scale), eps, split_half, outs=outs, carried=v, gain_base=gain_base)
 
 
-def fused_int8_product(
-    codes: Tensor, row_scales: Tensor, weight: Tensor, weight_scale: Tensor, **ending: Any
-) -> Linear:
-    return Linear(Rows(codes), Weight("int8", weight, weight_scale), row_scales=row_scales, **ending)
-
-
-def fused_w4a8_product(
+def fused_gemm(
     codes: Tensor,
     row_scales: Tensor,
-    qdata: Tensor,
-    s_rel: Tensor,
-    s_channel: Tensor,
-    codebook: Tensor | None,
-    group_size: int,
-    **ending: Any,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    split: int = 0,
+    swiglu: bool = False,
+    **weight: Any,
 ) -> Linear:
-    weight = w4a8_weight(qdata, s_rel, s_channel, codebook, None, group_size, 0)
-    return Linear(Rows(codes), weight, row_scales=row_scales, **ending)
+    """`weight` holds the fields of a `Weight`."""
+    return Linear(Rows(codes), Weight(**weight), Epilogue(dtype, bias, residual, gate, split, swiglu), row_scales)
 
 
 def _row(name: str, problem: Callable[..., Any], plans: dict[str, str], cases: Any, **options: Any) -> Op:
@@ -94,16 +91,18 @@ def _rope_call(s: Sample, rows: int, heads: tuple[int, int] = (48, 12), **option
     return call | {"v": v, "eps": 1e-5} | outs | options
 
 
-def _product_call(
-    s: Sample, rows: int, w4a8: bool, ending: str = "residual", outputs: int = 6144, depth: int = 6144, batch: int = 1
+def _gemm_call(
+    s: Sample,
+    rows: int,
+    format: Format,
+    ending: str = "residual",
+    outputs: int = 6144,
+    depth: int = 6144,
+    batch: int = 1,
 ) -> Call:
     rows, outputs = s.rows(rows), s.outputs(outputs)
     call = {"codes": s.codes(batch, rows, depth), "row_scales": s.near(0.01, batch, rows, 1), "dtype": s.dtype}
-    if w4a8:
-        call |= w4a8_storage(s, outputs, depth) | {"group_size": 16}
-        del call["correction"]
-    else:
-        call |= {name: value for name, value in linear_call(s, 1, outputs, depth).items() if name.startswith("weight")}
+    call |= format.sample(s, outputs, depth)._asdict()
     call["bias"] = s.normal(outputs) if ending == "split" else None
     if ending == "swiglu":
         return call | {"gate": s.normal(batch, rows, outputs), "swiglu": True}
@@ -111,15 +110,21 @@ def _product_call(
     return call | {"residual": s.normal(batch, rows, outputs), "gate": gate, "split": 5 * (ending == "split")}
 
 
-def _product_cases(w4a8: bool) -> tuple[Any, ...]:
+def _gemm_cases(format: Format) -> tuple[Any, ...]:
     return (
-        *timed(_product_call, w4a8=w4a8),
-        case("a few rows", _product_call, "time", rows=7, w4a8=w4a8),
-        case("SwiGLU", _product_call, rows=1001, w4a8=w4a8, ending="swiglu", outputs=1008),
-        case("style reference", _product_call, rows=501, w4a8=w4a8, ending="split", outputs=1008, batch=2),
-        case("Krea2, residual", _product_call, "bench", rows=KREA2_TOKENS, w4a8=w4a8),
-        case("Krea2, SwiGLU", _product_call, "bench", rows=KREA2_TOKENS, w4a8=w4a8, ending="swiglu", outputs=16384),
+        *timed(_gemm_call, format=format),
+        case("a few rows", _gemm_call, "time", rows=7, format=format),
+        case("SwiGLU", _gemm_call, rows=1001, format=format, ending="swiglu", outputs=1008),
+        case("style reference", _gemm_call, rows=501, format=format, ending="split", outputs=1008, batch=2),
+        case("Krea2, residual", _gemm_call, "bench", rows=KREA2_TOKENS, format=format),
+        case("Krea2, SwiGLU", _gemm_call, "bench", rows=KREA2_TOKENS, format=format, ending="swiglu", outputs=16384),
     )
+
+
+def _gemm(name: str, format: Format) -> Op:
+    if format is INT8:  # there is nothing to expand
+        return _row(name, fused_gemm, ANY_TILE, _gemm_cases(format))
+    return _row(name, fused_gemm, DIRECT_OR_EXPANDED, _gemm_cases(format), preferred=EXPAND_FOR_MANY_ROWS)
 
 
 _INT8 = {"rotation": 256, "levels": 127}
@@ -145,12 +150,5 @@ _ROPE_CASES = (
 OPS = (
     _row("fused_rows", Rows, ROWS, _ROWS_CASES),
     _row("fused_rope", fused_rope, {"triton": "rope.RopePlan"}, _ROPE_CASES),
-    _row("fused_int8_product", fused_int8_product, ANY_TILE, _product_cases(w4a8=False)),
-    _row(
-        "fused_w4a8_product",
-        fused_w4a8_product,
-        DIRECT_OR_EXPANDED,
-        _product_cases(True),
-        preferred=EXPAND_FOR_MANY_ROWS,
-    ),
+    *(_gemm(name, format) for name, format in first_by(lambda format: format.fused_gemm).items()),
 )

@@ -7,6 +7,7 @@ from comfy_kitchen.backends.eager.quantization import DTYPE_CODE_TO_DTYPE, DTYPE
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..formats.int8 import INT8
 from ..kernels.plan import Declined
 from ..kernels.problems import Decode, Encode, Linear, Rows, Weight
 from .op import Call, Op, case, timed
@@ -19,7 +20,6 @@ from .shared import (
     ENCODE,
     ROWS,
     activated,
-    float_linear,
     linear_cases,
     seed_of,
     stream_cases,
@@ -50,13 +50,13 @@ def quantize_int8_convrot_weight(weight: Tensor, group_size: int, stochastic_rou
 def quantize_int8_tensorwise(x: Tensor, scale: Any = None, stochastic_rounding: int | None = 0) -> Encode:
     if not (scale is None or isinstance(scale, Tensor) or scale == "recalculate"):
         raise Declined("a scale that is not a tensor")
-    return Encode(x, "int8", scale if isinstance(scale, Tensor) else None, seed=seed_of(stochastic_rounding))
+    return Encode(x, INT8, scale if isinstance(scale, Tensor) else None, seed=seed_of(stochastic_rounding), levels=127)
 
 
 def dequantize_int8_convrot_weight_dtype(q: Tensor, scale: Tensor, group_size: int, output_dtype_code: int) -> Decode:
     if scale.ndim > q.ndim or (scale.numel() > 1 and scale.shape != (len(q), 1)):
         raise Declined("a scale that is neither one value nor a column")
-    return Decode(Weight("int8", q, scale, rotation=group_size), DTYPE_CODE_TO_DTYPE[output_dtype_code])
+    return Decode(Weight(INT8, q, scale, rotation=group_size), DTYPE_CODE_TO_DTYPE[output_dtype_code])
 
 
 def dequantize_int8_convrot_weight(q: Tensor, scale: Tensor, group_size: int) -> Decode:
@@ -87,7 +87,7 @@ def int8_linear(
 ) -> Linear:
     group = convrot_groupsize if convrot else 0
     rows = activated(x, input_act, input_act_weight, input_act_eps, group, 127)
-    stored = Weight("int8", weight, weight_scale, rotation=group)
+    stored = Weight(INT8, weight, weight_scale, rotation=group)
     return with_residual(rows, stored, bias, out_dtype, residual, residual_scale)
 
 
@@ -175,18 +175,6 @@ def _stored_call(s: Sample, rows: int, columns: int, rotate: bool, typed: bool) 
     return call | ({"output_dtype_code": DTYPE_TO_CODE[s.dtype]} if typed else {})
 
 
-def _dequantizing(dtype: torch.dtype, stored: Call) -> tuple[str, Call]:
-    call = stored | {"output_dtype_code": DTYPE_TO_CODE[dtype]}
-    if call["group_size"]:
-        return "dequantize_int8_convrot_weight_dtype", call
-    del call["group_size"]
-    return "dequantize_int8_simple_dtype", call
-
-
-def _storage(s: Sample, rows: int, columns: int) -> Call:
-    return {"q": s.codes(rows, columns), "scale": s.near(columns**-0.5 / 74, rows, 1), "group_size": 256}
-
-
 def _linear(problem: Any, cases: tuple[Any, ...], plans: dict[str, str] = DIRECT) -> Op:
     return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True)
 
@@ -214,7 +202,6 @@ OPS = (
         ),
         ANY_TILE,
     ),
-    float_linear("int8_float_linear", dequantize_int8_convrot_weight, _dequantizing, _storage),
     _linear(int8_linear_modulated, linear_cases(_modulated_call)),
     _linear(int8_linear_rms_modulated, linear_cases(_modulated_call, norm=True)),
 )

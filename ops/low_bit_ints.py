@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats.int4 import INT4
+from ..formats.w4a8 import BY_BITS, w4a8_weight
 from ..kernels.plan import Declined
-from ..kernels.problems import Decode, Linear, Rows, Weight
+from ..kernels.problems import Decode, Epilogue, Linear, Rows, Weight
 from .op import Call, Case, Op, case
 from .sample import Sample
 from .shared import (
@@ -14,30 +16,12 @@ from .shared import (
     DIRECT_OR_EXPANDED,
     EXPAND_FOR_MANY_ROWS,
     activated,
-    float_linear,
+    dequantizer_call,
     linear_cases,
+    linear_input,
     stream_cases,
     with_residual,
 )
-
-
-def w4a8_weight(
-    qdata: Tensor,
-    s_rel: Tensor,
-    s_channel: Tensor,
-    codebook: Tensor | None,
-    correction: Tensor | None,
-    group_size: int,
-    rotation: int,
-) -> Weight:
-    # The storage names no bit depth: it follows from the width of a packed row.
-    bits, spare = divmod(qdata.shape[-1] * 8, max(s_rel.shape[-1] * group_size, 1))
-    if spare or not 3 <= bits <= 6 or s_channel.shape != qdata.shape[:1]:
-        shapes = f"{list(qdata.shape)}, {list(s_rel.shape)} and {list(s_channel.shape)}"
-        raise ValueError(f"a packed weight and its scales of shapes {shapes} do not fit groups of {group_size}")
-    if bits != 4 and (correction is not None or (codebook is None) == (bits == 3)):
-        raise Declined(f"{bits}-bit storage with this codebook and correction")
-    return Weight(f"w{bits}", qdata, s_channel, s_rel, group_size, codebook, correction, rotation)
 
 
 def dequantize_w4a8_int8_weight(
@@ -87,7 +71,7 @@ def dequantize_convrot_w4a4_weight(
 ) -> Decode:
     if quant_group_size != 64:
         raise Declined(f"a quant_group_size of {quant_group_size}")
-    return Decode(Weight("int4", qdata, scales, rotation=convrot_groupsize), output_dtype)
+    return Decode(Weight(INT4, qdata, scales, rotation=convrot_groupsize), output_dtype)
 
 
 def convrot_w4a4_linear(
@@ -102,30 +86,20 @@ def convrot_w4a4_linear(
     if linear_dtype not in ("int4", "int8"):
         raise Declined(f"a linear_dtype of {linear_dtype!r}")
     weight = dequantize_convrot_w4a4_weight(qweight, wscales, convrot_groupsize, quant_group_size).weight
-    # Our product is int8 either way, so rounding the rows to 4 bits, as eager does, would only lose accuracy.
+    # Our GEMM is int8 either way, so rounding the rows to 4 bits, as eager does, would only lose accuracy.
     rows = Rows(x, rotation=convrot_groupsize, levels=127)
-    return Linear(rows, weight, bias, x.dtype)
+    return Linear(rows, weight, Epilogue(x.dtype, bias))
 
 
-def w4a8_storage(s: Sample, rows: int, columns: int, bits: int = 4, correction: bool = False) -> Call:
-    has_codebook = bits <= 4 and not correction
-    return {
-        "qdata": s.codes(rows, columns * bits // 8),
-        "s_rel": s.near(80 if has_codebook else 80 / 2 ** (bits - 1), rows, columns // 16, dtype=torch.float8_e4m3fn),
-        "s_channel": s.near(columns**-0.5 / 48, rows),
-        "codebook": torch.linspace(-1, 1, 2**bits, device=s.device).sin() if has_codebook else None,
-        "correction": s.normal(columns // 16, rows) * columns**-0.5 if correction else None,
-    }
+def _w4a8_linear_call(
+    s: Sample, rows: int, outputs: int, depth: int, bias: bool = False, bits: int = 4, correction: bool = False
+) -> Call:
+    x, biases = linear_input(s, rows, outputs, depth, bias)
+    return BY_BITS[bits].int8_call(x, BY_BITS[bits].sample(s, s.outputs(outputs), depth, correction), biases)
 
 
-def _w4a8_linear_call(s: Sample, rows: int, outputs: int, depth: int, bias: bool = False, **form: Any) -> Call:
-    outputs = s.outputs(outputs)
-    call = {"x": s.normal(1, s.rows(rows), depth), "bias": s.normal(outputs) if bias else None, "out_dtype": s.dtype}
-    return call | w4a8_storage(s, outputs, depth, **form)
-
-
-def _w4a8_weight_call(s: Sample, rows: int, columns: int, **form: Any) -> Call:
-    return w4a8_storage(s, s.rows(rows), columns, **form) | {"output_dtype": s.dtype}
+def _w4a8_weight_call(s: Sample, rows: int, columns: int, bits: int = 4, correction: bool = False) -> Call:
+    return BY_BITS[bits].dequantizer_call(BY_BITS[bits].sample(s, s.rows(rows), columns, correction), s.dtype)
 
 
 def _w4a8_forms(build: Any, **shape: int) -> tuple[Case, ...]:
@@ -134,17 +108,8 @@ def _w4a8_forms(build: Any, **shape: int) -> tuple[Case, ...]:
 
 
 def _w4a4_linear_call(s: Sample, rows: int, outputs: int, depth: int, bias: bool = False) -> Call:
-    outputs = s.outputs(outputs)
-    return {
-        "x": s.normal(1, s.rows(rows), depth),
-        "qweight": s.codes(outputs, depth // 2),
-        "wscales": s.near(depth**-0.5 / 5, outputs),
-        "bias": s.normal(outputs) if bias else None,
-    }
-
-
-def _w4a4_weight_call(s: Sample, rows: int, columns: int) -> Call:
-    return {"qdata": s.codes(s.rows(rows), columns // 2), "scales": s.near(0.01, s.rows(rows)), "output_dtype": s.dtype}
+    x, biases = linear_input(s, rows, outputs, depth, bias)
+    return INT4.int8_call(x, INT4.sample(s, s.outputs(outputs), depth), biases)
 
 
 OPS = (
@@ -164,13 +129,6 @@ OPS = (
         DECODE,
         stream_cases(_w4a8_weight_call) + _w4a8_forms(_w4a8_weight_call, rows=77, columns=6144),
     ),
-    float_linear(
-        "w4a8_float_linear",
-        dequantize_w4a8_int8_weight,
-        lambda dtype, stored: ("dequantize_w4a8_int8_weight", stored | {"output_dtype": dtype}),
-        w4a8_storage,
-        needs="dequantize_w4a8_int8_weight",
-    ),
     Op(
         "convrot_w4a4_linear",
         "linear",
@@ -185,6 +143,6 @@ OPS = (
         "quantize",
         dequantize_convrot_w4a4_weight,
         DECODE,
-        stream_cases(_w4a4_weight_call),
+        stream_cases(dequantizer_call, format=INT4),
     ),
 )

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.plan import cdiv
-from ..kernels.problems import BLOCKS, CODE_BITS, FP8, Attention, Decode, Encode, Linear, Rope, Rows, Weight
+from ..kernels.problems import Attention, Decode, Encode, Linear, Rope, Rows, Weight
 from .op import as_tuple
 
 
@@ -33,7 +32,8 @@ def plainly(p: Any) -> Any:
     if isinstance(p, Rope):
         return tuple(out.copy_(result) for out, result in zip(p.outs, results, strict=True))
     if isinstance(p, Linear):
-        return p.gate.copy_(results[0]) if p.swiglu and p.gate is not None else results[0].to(p.dtype)
+        e = p.epilogue
+        return e.gate.copy_(results[0]) if e.swiglu and e.gate is not None else results[0].to(e.dtype)
     if not p.levels:
         return p.x.copy_(results[0]) if p.in_place else results[0]
     scales = (results[0].abs().amax(-1, keepdim=True).float() / p.levels).clamp_(min=1e-30)
@@ -107,44 +107,9 @@ def _quantized_rows(p: Rows, result: Any) -> tuple[Tensor, ...]:
     return (result[0].double() * result[1] if p.levels else result,)
 
 
-def _fields(data: Tensor, bits: int, high_first: bool = False) -> Tensor:
-    shifts = range(0, 8, bits)[:: -1 if high_first else 1]
-    return torch.stack([data.view(torch.uint8) >> shift & (2**bits - 1) for shift in shifts], -1).flatten(-2)
-
-
-def _untile(scales: Tensor, rows: int, blocks: int) -> Tensor:
-    tiles = scales.view(torch.uint8).reshape(cdiv(rows, 128), cdiv(blocks, 4), 32, 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).reshape(cdiv(rows, 128) * 128, -1)[:rows, :blocks]
-
-
-def _codes(w: Weight) -> Tensor:
-    """A weight before its own scale. The values are exact in fp32."""
-    if w.format == "int4":
-        return (_fields(w.data, 4) ^ 8).view(torch.int8) - 8
-    if w.block_scales is None:
-        return w.data
-    if w.format == "mxfp8":
-        exponents = _untile(w.block_scales, len(w.data), w.columns // 32).int()
-        values, scales = w.data.float(), (exponents << 23).view(torch.float32)
-    elif w.format in BLOCKS:
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=w.data.device)
-        values = torch.cat([sizes, -sizes])[_fields(w.data, 4, w.format == "nvfp4").int()]
-        scales = _untile(w.block_scales, len(w.data), w.columns // 16).view(FP8["e4m3"])
-    else:
-        bits = CODE_BITS[w.format]
-        low = 2 if bits == 3 else 4
-        code = _fields(w.data[:, : w.columns * low // 8], low)
-        if bits > low:
-            code |= _fields(w.data[:, w.columns * low // 8 :], bits - low) << low
-        values = code.float() - 2 ** (bits - 1) if w.codebook is None else w.codebook.float()[code.int()]
-        scales = w.block_scales
-    values = values.unflatten(1, (-1, w.block)).mul_(scales.float()[:, :, None]).flatten(1)
-    return values if w.format in BLOCKS else values.round_().clamp_(-127, 127)
-
-
 def _stored(w: Weight, dtype: torch.dtype) -> Tensor:
     """A weight as it is stored: scaled, but not rotated back."""
-    values = _codes(w).to(dtype, copy=True)
+    values = w.format.codes(w).to(dtype, copy=True)
     if w.scale is not None:
         values.mul_(w.scale.reshape(-1, 1) if w.scale.numel() > 1 else w.scale.reshape(()))
     if w.offsets is not None:
@@ -159,21 +124,22 @@ def _decode(p: Decode, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
 
 @formula.register
 def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
-    bias = None if p.bias is None else p.bias.to(dtype).flatten()
+    e = p.epilogue
+    bias = None if e.bias is None else e.bias.to(dtype).flatten()
     (x,) = _rows(p.rows, dtype)
     if p.row_scales is not None:
         x.mul_(p.row_scales)
     w = _stored(p.weight, dtype)
     if dtype == torch.float64:
-        # In pieces: on an integrated GPU one fp64 product would outlast the 2 s that Windows allows a kernel.
+        # In pieces: on an integrated GPU one fp64 GEMM would outlast the 2 s that Windows allows a kernel.
         pieces = x.reshape(-1, w.shape[1]).split(max(1, 2**34 // max(w.numel(), 1)))
         y = torch.cat([functional.linear(piece, w, bias) for piece in pieces]).view(*x.shape[:-1], len(w))
     else:
         y = functional.linear(x, w, bias)
-    if p.gate is not None:
-        gate = _by_token(p.gate, y.shape[-2] if p.split else 0, p.split).to(dtype)
-        y *= functional.silu(gate) if p.swiglu else gate
-    return (y if p.residual is None else y.add_(p.residual.to(dtype)),)
+    if e.gate is not None:
+        gate = _by_token(e.gate, y.shape[-2] if e.split else 0, e.split).to(dtype)
+        y *= functional.silu(gate) if e.swiglu else gate
+    return (y if e.residual is None else y.add_(e.residual.to(dtype)),)
 
 
 @formula.register
@@ -193,8 +159,8 @@ def _encode(p: Encode, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
 
 @meaning.register
 def _encoded(p: Encode, result: Any) -> tuple[Tensor, ...]:
-    if p.format in BLOCKS:
-        padded = _stored(Weight(p.format, result[0], p.scale, result[1], BLOCKS[p.format]), torch.float64)
+    if p.format.block:
+        padded = _stored(Weight(p.format, result[0], p.scale, result[1], p.format.block), torch.float64)
         return (padded[: p.x.shape[0], : p.x.shape[1]],)
-    data, scale = result if p.format == "int8" else (result, p.scale)
+    data, scale = result if p.levels else (result, p.scale)
     return (_stored(Weight(p.format, data, scale), torch.float64),)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy_kitchen import registry
 from torch import Tensor
 
+from ..formats.base import Format
 from ..kernels.plan import Declined
-from ..kernels.problems import Linear, Rows, Weight
-from .op import Call, Case, Op, case, timed
+from ..kernels.problems import Epilogue, Linear, Rows, Weight
+from .op import Call, Case, case, timed
 from .sample import KREA2_TOKENS, Sample
 
 ROWS = {"triton": "rows.RowsPlan"}
@@ -48,10 +48,19 @@ def with_residual(
     rows: Rows, weight: Weight, bias: Tensor | None, dtype: torch.dtype, residual: Tensor | None, scale: Tensor | None
 ) -> Linear:
     if residual is None:
-        return Linear(rows, weight, bias, dtype)
+        return Linear(rows, weight, Epilogue(dtype, bias))
     if scale is None:
         raise ValueError("residual requires residual_scale")
-    return Linear(rows, weight, bias, dtype, residual, scale)
+    return Linear(rows, weight, Epilogue(dtype, bias, residual, scale))
+
+
+def linear_input(s: Sample, rows: int, outputs: int, depth: int, bias: bool) -> tuple[Tensor, Tensor | None]:
+    """A case's rows, and its bias if it has one."""
+    return s.normal(1, s.rows(rows), depth), s.normal(s.outputs(outputs)) if bias else None
+
+
+def dequantizer_call(s: Sample, rows: int, columns: int, format: Format) -> Call:
+    return format.dequantizer_call(format.sample(s, s.rows(rows), columns), s.dtype)
 
 
 def linear_cases(
@@ -77,38 +86,3 @@ def stream_cases(build: Callable[..., Call], **options: Any) -> tuple[Case, ...]
         *timed(build, fewest=5, columns=6144, **options),
         case("Krea2, N 16384, K 6144", build, "bench", rows=16384, columns=6144, **options),
     )
-
-
-def float_linear(
-    name: str,
-    decode: Callable[..., Any],
-    dequantizing: Callable[[torch.dtype, Call], tuple[str, Call]],
-    storage: Callable[..., Call],
-    needs: str | None = None,
-) -> Op:
-    """What stock computes by dequantizing the weight. Its arguments are `input`, `bias` and those of `decode`.
-
-    `dequantizing(dtype, stored)` gives the comfy-kitchen op and call that stock expands the weight with.
-    """
-
-    def problem(input: Tensor, bias: Tensor | None = None, **stored: Any) -> Linear:
-        weight = decode(**stored).weight
-        return Linear(Rows(input, rotation=weight.rotation), weight, bias, input.dtype)
-
-    def stock(backend: str, call: Call) -> Callable[..., Tensor]:
-        stored = {name: value for name, value in call.items() if name not in ("input", "bias")}
-        dequantizer, example = dequantizing(call["input"].dtype, stored)
-        dequantize = registry.get_implementation(dequantizer, backend, example)
-
-        def linear(input: Tensor, bias: Tensor | None = None, **stored: Any) -> Tensor:
-            return torch.nn.functional.linear(input, dequantize(**dequantizing(input.dtype, stored)[1]), bias)
-
-        return linear
-
-    def build(s: Sample, rows: int, outputs: int, depth: int, bias: bool = False) -> Call:
-        outputs = s.outputs(outputs)
-        call = {"input": s.normal(1, s.rows(rows), depth), "bias": s.normal(outputs) if bias else None}
-        return call | storage(s, outputs, depth)
-
-    cases = linear_cases(build)
-    return Op(name, "linear", problem, DIRECT_OR_EXPANDED, cases, EXPAND_FOR_MANY_ROWS, stock, needs=needs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import comfy.model_management
 import comfy.ops
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.backend import takes
-from ..dispatch.decide import decision_for, run, traits_of
+from ..dispatch.decide import decision_for, traits_of
 from .borrow import Loan, borrow, is_dense, is_plain_linear
 from .origin import is_stock
 from .undo import Patches
@@ -24,34 +25,34 @@ def _direct_loan(layer: Any, input: Tensor, quantized: bool = False) -> Loan | N
     return None if input.requires_grad or torch.is_autocast_enabled(input.device.type) else loan
 
 
-def direct_product(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
+def direct_linear(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
     """None where the call stays with ComfyUI. `quantized` says that it would reach the same op, by a slower way."""
     loan = _direct_loan(layer, input, quantized)
     if loan is None:
         return None
-    with loan as (op, call):
-        return run(op, call) if op else torch.nn.functional.linear(**call)
+    with loan as borrowed:
+        return borrowed.linear(input)
 
 
 def repeated_product(layer: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
     """Calls a layer that has no hooks, many times in one run.
 
     For a weight that stays on the GPU, the loan and the decision are made once, which is two thirds of a one-row
-    product's time. The result then keeps that weight alive.
+    GEMM's time. The result then keeps that weight alive.
     """
     if not is_plain_linear(layer):
         return layer.forward
 
     def anew(input: Tensor) -> Tensor:
-        result = direct_product(layer, input)
+        result = direct_linear(layer, input)
         return layer.forward(input) if result is None else result
 
     loan = _direct_loan(layer, example)
     if loan is None or not loan.resident:
         return anew
-    with loan as (op, call):
-        assert op is not None
-        product = decision_for(op, call).run
+    with loan as borrowed:
+        op, call = borrowed.call(example)
+        gemm = decision_for(op, call).run
         # Detached, a parameter keeps its memory even if the layer is moved.
         stored = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
     del stored["input"]
@@ -60,7 +61,7 @@ def repeated_product(layer: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
     def again(input: Tensor) -> Tensor:
         same = layer._parameters.get("weight") is weight and layer._parameters.get("bias") is bias
         if same and not (layer.weight_function or layer.bias_function) and traits_of(input) == traits:
-            return product(input=input, **stored)
+            return gemm(input=input, **stored)
         return anew(input)
 
     return again
@@ -70,19 +71,31 @@ def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: A
     # Every release casts the weight in this method, wherever it then dequantizes it.
     result = None
     if not torch.compiler.is_compiling() and is_stock(original):
-        # Outside inference mode, torch splits some products up, and comfy-kitchen then dequantizes for them.
+        # Outside inference mode, torch splits some GEMMs up, and comfy-kitchen then dequantizes for them.
         quantized = kwargs.get("weight_only_quant") is True and torch.is_inference_mode_enabled()
-        result = direct_product(layer, input, quantized)
+        result = direct_linear(layer, input, quantized)
     return original(layer, input, *args, **kwargs) if result is None else result
 
 
 def install(patches: Patches) -> None:
+    # ComfyUI makes new classes for each quantized model. Each holds its own patch, so that the two are freed together.
+    kinds: WeakSet[Any] = WeakSet()
+
     def patch(operations: Any) -> Any:
-        patches.wrap(operations.Linear, "forward_comfy_cast_weights", _linear)
+        kind = operations.Linear
+        if kind not in kinds:
+            kinds.add(kind)
+            kind._amd_kernels_patches = Patches()
+            kind._amd_kernels_patches.wrap(kind, "forward_comfy_cast_weights", _linear)
         return operations
 
+    @patches.callback
+    def undo() -> None:
+        for kind in kinds:
+            kind._amd_kernels_patches.close()
+            del kind._amd_kernels_patches
+
     patch(comfy.ops.disable_weight_init)
-    # ComfyUI makes new classes for each quantized model.
     patches.wrap(comfy.ops, "mixed_precision_ops", lambda original, *args, **kwargs: patch(original(*args, **kwargs)))
     for operations in comfy.ops.manual_cast.__subclasses__():
         if operations.__module__ == "comfy.ops" and operations.__name__ == "MixedPrecisionOps":

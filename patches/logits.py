@@ -7,7 +7,7 @@ from typing import Any
 import comfy.text_encoders.llama
 from torch import Tensor
 
-from .linear import direct_product
+from .linear import direct_linear
 from .undo import Patches
 
 
@@ -17,7 +17,7 @@ def _logits(calls_head: bool, original: Callable[..., Tensor], owner: Any, x: Te
     layer = owner.model.embed_tokens if head is None else head
     multiplied = (head is None or not calls_head) and getattr(layer, "comfy_cast_weights", False)
     plain = multiplied and layer.bias is None and not args and not kw
-    result = direct_product(layer, x[:, -1:]) if plain else None
+    result = direct_linear(layer, x[:, -1:]) if plain else None
     return original(owner, x, *args, **kw) if result is None else result
 
 

@@ -26,6 +26,7 @@ from comfyui_amd_kernels.ops.sample import Sample
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda:0")
 GPU = gpu_of(DEVICE)
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 TUNINGS = list({each.name: each for each in (tuning.DEFAULT, *tuning.BY_PREFIX.values())}.values())
 TUNINGS = [each for each in TUNINGS if each.name != "interpreter"]
 

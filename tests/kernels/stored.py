@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from comfyui_amd_kernels.kernels.problems import FP8
-from comfyui_amd_kernels.kernels.stored import tiled_shape
+from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.formats.tiled_scales import tiled_shape
+from harness import FP8
 
 FORMATS = ["int8", "int4", "w3", "w4", "w4 centred", "w4 corrected", "w5", "w6", "e4m3", "e5m2", "nvfp4", "mxfp8"]
 
@@ -52,7 +53,12 @@ def stored(draw, form, rows):
         else:
             data = draw.view((draw.normal(rows, columns).float() * 50).to(FP8["e4m3"]))
             call = {"qx": data, "block_scales": scales.view(torch.float8_e8m0fnu)}
-    return Stored(columns, names[0], call | {"output_type": draw.dtype}, names[1], call)
+    return Stored(columns, names[0], call | {"output_type": draw.dtype}, names[1], as_fields(names[0], call))
+
+
+def as_fields(dequantizer, call):
+    """The weight of a dequantizer's call, as our own linears take it."""
+    return OPS[dequantizer].problem(**call).weight._asdict()
 
 
 def _int8(draw, rows, columns, group):

@@ -2,9 +2,9 @@ import pytest
 import torch
 from comfy_kitchen import to_blocked
 
-from comfyui_amd_kernels.kernels.problems import FP8
 from harness import (
     DEVICE,
+    FP8,
     TUNINGS,
     Draw,
     assert_laid_out_like,

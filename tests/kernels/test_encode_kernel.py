@@ -4,10 +4,10 @@ import pytest
 import torch
 from comfy_kitchen import from_blocked
 
-from comfyui_amd_kernels.kernels.problems import FP8
 from comfyui_amd_kernels.ops.op import as_tuple
 from harness import (
     DEVICE,
+    FP8,
     TUNINGS,
     Draw,
     assert_laid_out_like,

@@ -3,16 +3,19 @@ import torch
 
 from comfyui_amd_kernels.dispatch.candidates import plan_of, problem_of
 from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.formats.fp8 import E4M3
+from comfyui_amd_kernels.formats.int8 import INT8
 from comfyui_amd_kernels.kernels.gemm import DEEPEST
 from comfyui_amd_kernels.kernels.linear import DirectPlan
 from comfyui_amd_kernels.kernels.plan import Declined
-from comfyui_amd_kernels.kernels.problems import FLOATS, FP8, Decode, Linear, Rows, Weight
+from comfyui_amd_kernels.kernels.problems import FLOATS, Decode, Epilogue, Linear, Rows, Weight
 from comfyui_amd_kernels.kernels.rows import RowsPlan
 from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
 from comfyui_amd_kernels.ops.int8 import linear_call
 from comfyui_amd_kernels.ops.reference import formula, meaning
 from harness import (
     DEVICE,
+    FP8,
     GPU,
     TUNINGS,
     Draw,
@@ -34,10 +37,10 @@ from harness import (
     tuned,
     uncommitted,
 )
-from stored import FORMATS, stored
+from stored import FORMATS, as_fields, stored
 
 
-def _assert_product(name, call, result, gpu=GPU):
+def _assert_gemm(name, call, result, gpu=GPU):
     """Quantized rows are checked first, and then taken as given: what is left of the error is one rounding."""
     p = problem_of(OPS[name], call)
     if not p.rows.levels:  # the weight, and rotated rows, are rounded to the input's type as stock rounds them
@@ -54,7 +57,7 @@ def _assert_product(name, call, result, gpu=GPU):
 def _bare(a, weight, dtype=torch.float32):
     """The product of the numbers as they are stored."""
     ones = torch.ones(*a.shape[:-1], 1, device=DEVICE) if a.dtype == torch.int8 else None
-    return Linear(Rows(a), weight, None, dtype, row_scales=ones)
+    return Linear(Rows(a), weight, Epilogue(dtype), ones)
 
 
 def _fused(draw, shape, outputs):
@@ -89,11 +92,11 @@ def test_any_format_shape_layout_and_dtype(seed):
     try:
         result = planned(name, call, gpu, plan)
     except Declined as refusal:
-        assert "has no fast" in str(refusal) or "torch's product takes" in str(refusal)
+        assert "has no fast" in str(refusal) or "torch's GEMM takes" in str(refusal)
         call = {key: value for key, value in call.items() if not key.startswith(("residual", "input_act"))}
         call[inputs] = draw.normal(2, 2, columns)
         result = planned(name, call, gpu)
-    _assert_product(name, call, result, gpu)
+    _assert_gemm(name, call, result, gpu)
     known = kitchen_takes(name, *call) and (call.get("input_act") != "situ" or kitchen_takes(name, "residual"))
     if known and (form[0] != "w" or kitchen_reads(int(form[1]))) and result.numel():
         stock = eager(name, **{key: v.contiguous() if key == "qx" else v for key, v in call.items()})
@@ -101,29 +104,30 @@ def test_any_format_shape_layout_and_dtype(seed):
 
 
 @seeds(24)
-def test_the_endings_of_a_fused_block(seed):
+def test_the_epilogues_of_a_fused_block(seed):
     """A gate for each image that may change at a token, or a SwiGLU written over its gate."""
     draw = Draw(seed)
     batch, tokens, outputs, split = draw.pick(1, 2, 3), draw.pick(1, 2, 7, 70), draw.pick(5, 48), draw.pick(0, 1, 5, 66)
     p = _bare(
-        draw.view(draw.codes(batch, tokens, 96)), Weight("int8", draw.codes(outputs, 96), draw.near(1e-3)), draw.dtype
+        draw.view(draw.codes(batch, tokens, 96)), Weight(INT8, draw.codes(outputs, 96), draw.near(1e-3)), draw.dtype
     )
-    p = p._replace(row_scales=draw.near(0.01, batch, tokens, 1), bias=draw.pick(None, draw.normal(outputs)))
+    e = Epilogue(draw.dtype, draw.pick(None, draw.normal(outputs)))
     if draw.chance(0.25):
-        p = p._replace(gate=draw.normal(batch, tokens, outputs), swiglu=True)
+        e = e._replace(gate=draw.normal(batch, tokens, outputs), swiglu=True)
     else:
         gate = draw.view(draw.normal(draw.pick(1, batch), 2 if split else 1, outputs))
-        p = p._replace(residual=draw.view(draw.normal(batch, tokens, outputs)), gate=gate, split=split)
+        e = e._replace(residual=draw.view(draw.normal(batch, tokens, outputs)), gate=gate, split=split)
+    p = p._replace(epilogue=e, row_scales=draw.near(0.01, batch, tokens, 1))
     (want,) = formula(p)
     gpu = tuned(draw.pick(*(each for each in TUNINGS if each.dot)), launch_work=draw.pick(2**18, 2**40))
     result = run_plan(DirectPlan(gpu, p), p)
     assert_rounded(result, want)
-    assert (result is p.gate) == p.swiglu
+    assert (result is e.gate) == e.swiglu
 
 
 @each_tuning
 @pytest.mark.parametrize("rows", [1, SMALL_ROWS, SMALL_ROWS + 1, MEDIUM_ROWS + 1])
-@pytest.mark.parametrize("weight_format", ["int8", "e4m3"])
+@pytest.mark.parametrize("weight_format", [INT8, E4M3])
 def test_every_tile_gives_the_exact_product_of_small_integers(tuning, rows, weight_format):
     draw, outputs, depth = (
         Draw(0),
@@ -154,10 +158,11 @@ def test_the_other_tiles_give_the_same_bits_on_a_triton_that_suits_them(tile, la
 @seeds(8)
 def test_float_rows_meet_an_integer_weight_unquantized(seed):
     draw, form = Draw(seed), ("int8", "w3", "w4", "w4 corrected", "w6")[seed % 5]
-    columns, _, call, *_ = stored(draw, form, 21)
-    name, call = ("int8_float_linear", {"group_size": 0} | call) if form == "int8" else ("w4a8_float_linear", call)
+    columns, dequantizer, call, *_ = stored(draw, form, 21)
+    call = as_fields(dequantizer, call)
+    name = call["format"].float_linear
     call["input"] = draw.normal(draw.pick(1, 5), columns)
-    _assert_product(name, call, planned(name, call, plan=draw.pick(*OPS[name].plans)))
+    _assert_gemm(name, call, planned(name, call, plan=draw.pick(*OPS[name].plans)))
 
 
 @pytest.mark.parametrize("tiles_a_launch", [1, 4, 7])
@@ -167,12 +172,12 @@ def test_a_product_cut_into_launches_is_the_same(tiles_a_launch):
     gpu = tuned(DEFAULT, launch_work=tile.m * tile.n * 64 * tiles_a_launch)
     sizes = [grid[0] for grid, _ in plan_of(OPS["int8_linear"], "triton", gpu, call).launches[-1]._parts]
     assert len(sizes) > 1 and max(sizes) == tiles_a_launch
-    _assert_product("int8_linear", call, planned("int8_linear", call, gpu), gpu)
+    _assert_gemm("int8_linear", call, planned("int8_linear", call, gpu), gpu)
 
 
 def test_the_deepest_product_does_not_overflow():
     a = torch.full((1, DEEPEST - 1), -128, dtype=torch.int8, device=DEVICE)
-    p = _bare(a, Weight("int8", a))
+    p = _bare(a, Weight(INT8, a))
     assert run_plan(DirectPlan(GPU, p), p).item() == 128 * 128 * (DEEPEST - 1)
 
 
@@ -189,7 +194,9 @@ def test_a_nan_in_an_fp8_weight_gives_a_column_of_nan(rows):
     draw = Draw(0, torch.bfloat16)
     weight = draw.normal(5, 100)
     weight[4, 99] = torch.nan
-    result = ours("fp8_linear", input=draw.normal(rows, 100), x=weight.to(FP8["e4m3"]), scale=draw.near(1.0))
+    result = ours(
+        "fp8_linear", input=draw.normal(rows, 100), format=E4M3, data=weight.to(FP8["e4m3"]), scale=draw.near(1.0)
+    )
     assert result.isnan().sum(0).tolist() == [0, 0, 0, 0, rows]
 
 
@@ -216,13 +223,13 @@ def test_inputs_past_2_to_the_31(far):
     call = linear_call(draw, 3, 3, 256) | {"residual": draw.normal(1, 3, 3), "residual_scale": draw.normal(3)}
     values = call[far]
     call[far] = uncommitted(values.shape, (0, 2**30 + 256, 1)[-values.ndim :], values.dtype).copy_(values)
-    _assert_product("int8_linear", call, planned("int8_linear", call))
+    _assert_gemm("int8_linear", call, planned("int8_linear", call))
 
 
 def test_the_last_launch_of_an_output_past_2_to_the_31():
     draw, rows, outputs = Draw(0), 163800, 13824
     a, w = draw.codes(rows, 32), draw.codes(outputs, 32)
-    p = _bare(a, Weight("int8", w), torch.bfloat16)
+    p = _bare(a, Weight(INT8, w), torch.bfloat16)
     plan = DirectPlan(tuned(DEFAULT, launch_work=DEFAULT.int8.large.m * DEFAULT.int8.large.n * 32 * 8), p)
     (launch,) = plan.launches
     del launch._parts[:-1]
@@ -234,5 +241,5 @@ def test_the_last_launch_of_an_output_past_2_to_the_31():
 def test_the_whole_of_an_output_past_2_to_the_31():
     call = linear_call(Draw(0, torch.bfloat16), 163800, 13824, 512)
     result = ours("int8_linear", **call)
-    _assert_product("int8_linear", call | {"x": call["x"][:, ::41]}, result[:, ::41])
+    _assert_gemm("int8_linear", call | {"x": call["x"][:, ::41]}, result[:, ::41])
     assert not result.isnan().any()

@@ -1,0 +1,51 @@
+"""Which of the table's ops a layer will call, known before it is loaded."""
+
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ..formats import fp8
+from ..formats.table import BY_LAYOUT
+from .borrow import is_emulated, stored_weight
+
+
+def linear_ops(layer: Any, dtype: torch.dtype, fused: bool = False) -> set[str]:
+    """For an input of this dtype, and none for a module that is no quantized linear. `fused` is for a fused block's."""
+    tensor = _weight_of(layer)
+    if type(tensor) is not QuantizedTensor:
+        unscaled = fp8.BY_DTYPE.get(getattr(tensor, "dtype", dtype))
+        return _named(unscaled.float_linear) if unscaled and not isinstance(layer, comfy.ops.fp8_ops.Linear) else set()
+    format, weight = BY_LAYOUT.get(tensor._layout_cls), stored_weight(tensor)
+    if format is None:
+        return set()
+    if not is_emulated(layer):
+        return _named(format.int8_linear, format.input_quantizer, format.fused_gemm if fused else None)
+    dequantizer = format.dequantizer if weight is None else format.dequantizer_for(weight)
+    if format.int8_linear and dtype == tensor._params.orig_dtype:
+        return _named(format.int8_linear, dequantizer)  # which of them depends on the version of ComfyUI
+    return _named(format.float_linear if weight is not None and format.float_linear else dequantizer)
+
+
+def merge_ops(layer: Any) -> set[str]:
+    """What merging a LoRA into it calls, in ComfyUI's dtype for LoRAs."""
+    tensor = _weight_of(layer)
+    if type(tensor) is not QuantizedTensor:
+        unscaled = None if tensor is None else fp8.BY_DTYPE.get(tensor.dtype)
+        return _named(unscaled.requantizer) if unscaled else set()
+    format, weight = BY_LAYOUT.get(tensor._layout_cls), stored_weight(tensor)
+    if format is None:
+        return set()
+    if weight is None:
+        return set(format.merge_ops())
+    return set(format.merge_ops(weight.rotation > 0, weight.scale is not None and weight.scale.ndim > 0))
+
+
+def _weight_of(layer: Any) -> Any:
+    weight = getattr(layer, "weight", None)
+    return weight if hasattr(layer, "in_features") and isinstance(weight, torch.Tensor) else None
+
+
+def _named(*names: str | None) -> set[str]:
+    return {name for name in names if name}
