@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .gpu import Gpu
 from .language import tl, triton
-from .numerics import cut, dot, index, load, store, truncate
+from .numerics import cut, dot, index, load, store, truncate, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Attention
 from .strides import common_unit, steps
@@ -43,11 +43,20 @@ def _load_tokens(ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK
 
 @triton.jit
 def _scores(
-    q: tl.tensor, k_ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr
+    q: tl.tensor, k_ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:  # fmt: skip
-    """For one tile of keys. `live` is None for a whole one."""
-    k = _load_tokens(k_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
-    scores = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
+    """For one tile of keys. `live` is None for a whole one. With a `K`, `q` is the queries' addresses."""
+    scores = tl.zeros((q.shape[0], k_ptrs.shape[0]), tl.float32)
+    if K:
+        # Without matrix units a thread holds whole rows of both operands, and in fp32 a whole head would spill.
+        for first in range(0, CHANNELS, K):
+            channel = first + tl.arange(0, K)[None, :]
+            inside = channel < CHANNELS
+            k = load(k_ptrs + channel, inside if live is None else inside & live[:, None])
+            scores = dot(load(q + channel, inside), tl.trans(k), scores)  # [M, K] @ [K, N]
+    else:
+        k = _load_tokens(k_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
+        scores = dot(q, tl.trans(k), scores)  # [M, BLOCK] @ [BLOCK, N]
     return scores if live is None else tl.where(live[None, :], scores, float("-inf"))
 
 
@@ -55,16 +64,18 @@ def _scores(
 def _accumulate(
     q: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, live: tl.tensor, scale: tl.tensor,
     acc: tl.tensor, total: tl.tensor, maximum: tl.tensor,
-    MAXIMUM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    MAXIMUM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK)
+    scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK, K)
     if MAXIMUM == "running":
         new_maximum = tl.maximum(maximum, tl.max(scores, 1) * scale)
         rescale = tl.exp2(maximum - new_maximum)
         acc, total, maximum = acc * rescale[:, None], total * rescale, new_maximum
     weights = tl.exp2(scores * scale - maximum[:, None])
     v = _load_tokens(v_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
-    if v.dtype == tl.bfloat16:
+    if K:
+        v = widen(v)
+    elif v.dtype == tl.bfloat16:
         weights = truncate(weights)  # its bias is the same in the total, and so cancels
     return dot(cut(weights, v.dtype), v, acc), total + tl.sum(weights, 1), maximum
 
@@ -82,7 +93,7 @@ def attention_kernel(
     stride_kb: tl.tensor, stride_kh: tl.tensor, stride_kt: tl.tensor,
     stride_vb: tl.tensor, stride_vh: tl.tensor, stride_vt: tl.tensor,
     MAXIMUM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, WIDE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     program = index(first_program + tl.program_id(0), WIDE)
     tiles = tl.cdiv(queries, M)
@@ -94,8 +105,11 @@ def attention_kernel(
         earlier = load(out_ptr + query * heads * CHANNELS, (query < queries) & (recompute != 0))
         if tl.max(tl.where(earlier == earlier, 0, 1)) < recompute:
             return
-    q_ptrs = q_ptr + (batch * stride_qb + head * stride_qh + query * stride_qt) * UNIT
-    q = _load_tokens(q_ptrs, query < queries, CHANNELS, BLOCK)
+    if K:
+        q = q_ptr + (batch * stride_qb + head * stride_qh + tl.minimum(query, queries - 1) * stride_qt) * UNIT
+    else:
+        q_ptrs = q_ptr + (batch * stride_qb + head * stride_qh + query * stride_qt) * UNIT
+        q = _load_tokens(q_ptrs, query < queries, CHANNELS, BLOCK)
     k_ptr += (batch * stride_kb + head // group * stride_kh) * UNIT
     v_ptr += (batch * stride_vb + head // group * stride_vh) * UNIT
 
@@ -104,19 +118,19 @@ def attention_kernel(
     key = index(tl.arange(0, N), WIDE)
     k_offsets, v_offsets = key[:, None] * stride_kt * UNIT, key[:, None] * stride_vt * UNIT
     if MAXIMUM == "fixed":
-        maximum = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK), 1) * scale + HEADROOM
+        maximum = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK, K), 1) * scale + HEADROOM
     else:
         maximum = tl.full((M,), float("-inf"), tl.float32)
     for _ in range(keys // N):
         acc, total, maximum = _accumulate(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
+            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
         )
         k_ptr += N * index(stride_kt, WIDE) * UNIT
         v_ptr += N * index(stride_vt, WIDE) * UNIT
     if keys % N != 0:
         live = key < keys % N
         acc, total, maximum = _accumulate(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK
+            q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
         )
     if MAXIMUM == "fixed":
         total = tl.where(total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM, total, float("nan"))
@@ -133,7 +147,7 @@ def _check(gpu: Gpu, p: Attention) -> None:
         raise Declined("attention takes one dtype and batch size, and four axes")
     if k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3] or q.shape[1] % max(k.shape[1], 1):
         raise ValueError(f"attention cannot pair shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
-    if not gpu.tuning.can_dot(q.dtype):
+    if not (gpu.tuning.can_dot(q.dtype) or gpu.tuning.widens(q.dtype)):
         raise Declined(f"{gpu.arch} has no fast {q.dtype} product in Triton")
     if v.shape[3] != q.shape[3] or q.shape[3] > WIDEST_HEAD or k.numel() == 0 or p.scale <= 0:
         raise Declined(f"attention takes some keys, a positive scale and one head size of up to {WIDEST_HEAD}")
@@ -146,7 +160,8 @@ class AttentionPlan(Plan):
         _check(gpu, p)
         batch, heads, queries, channels = p.q.shape
         keys, block = p.k.shape[2], max(16, power_of_2(channels))
-        tile = gpu.tuning.attention
+        widened = gpu.tuning.widens(p.q.dtype)
+        tile = gpu.tuning.attention_widened if widened else gpu.tuning.attention
         if block > 128:
             tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
         self._out = blank((batch, queries, heads, channels), p.q.dtype).transpose(1, 2)
@@ -156,16 +171,18 @@ class AttentionPlan(Plan):
             for name, x in zip("qkv", p[:3], strict=True)
             for axis, stride in zip("bht", steps(x), strict=False)
         }
-        fixed = p.q.dtype == torch.bfloat16 and size_class(p.workload()[1]) == "large"  # worth the second launch
+        # A second launch pays only for a large problem, and only where rescaling is a fair share of the loop.
+        fixed = p.q.dtype == torch.bfloat16 and not widened and size_class(p.workload()[1]) == "large"
         maxima = ("fixed", "running") if fixed else ("running",)
+        work = 4 * tile.m * keys * block  # two products, at half a GEMM's rate
         self.launches = [
             Launch(
                 gpu, attention_kernel, batch * heads * cdiv(queries, tile.m), (p.q, p.k, p.v, self._out),
                 warps=tile.warps, stages=tile.stages, waves_per_eu=tile.waves_per_eu,
-                at_once=cdiv(gpu.tuning.launch_work, 4 * tile.m * keys * block),  # two products, at half a GEMM's rate
+                at_once=gpu.tuning.programs_at_once(p.q.dtype, work),
                 **strides, heads=heads, group=heads // p.k.shape[1], queries=queries, keys=keys,
                 scale=p.scale * math.log2(math.e), UNIT=unit, CHANNELS=channels, BLOCK=block, M=tile.m, N=tile.n,
-                MAXIMUM=maximum, recompute=int(fixed),
+                K=tile.k, MAXIMUM=maximum, recompute=int(fixed),
             )
             for maximum in maxima
         ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Every number that depends on the architecture."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -75,6 +76,7 @@ class Tuning(NamedTuple):
     packed: Tiles = Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 32, 32, 4, 1), Tile(64, 32, 32, 4, 1))
     attention: Tile = Tile(32, 16, 0, 8, 1)  # queries by keys, for heads of up to 128 channels
     other_attention: tuple[Tile, ...] = ()
+    attention_widened: Tile = Tile(64, 16, 16, 8, 1)  # k channels at a time: see `widens`. Larger tiles spill
     conv: tuple[ConvTile, ...] = (ConvTile(64, 64, 0, 32, 4), ConvTile(64, 32, 0, 32, 4))  # fastest first
     conv_fp32: ConvTile = ConvTile(64, 32, 0, 16, 4)
     vae_attention: Tile = Tile(64, 64, 32, 4, 1)
@@ -88,6 +90,17 @@ class Tuning(NamedTuple):
     def can_dot(self, dtype: torch.dtype) -> bool:
         """Whether `tl.dot` on this type is more than scalar multiply-adds."""
         return self.dot and dtype != torch.float32 and (self.bf16_dot or dtype != torch.bfloat16)
+
+    def widens(self, dtype: torch.dtype) -> bool:
+        """Whether convolutions and attention multiply this type as fp32, which is exact and keeps its range.
+
+        Without bf16 instructions, a bf16 `tl.dot` converts each operand again in every thread that uses it, and spills.
+        """
+        return self.dot and dtype == torch.bfloat16 and not self.bf16_dot
+
+    def programs_at_once(self, dtype: torch.dtype, work: int) -> int:
+        """For programs of this many multiply-adds. In fp32 each takes several times as long."""
+        return math.ceil(self.launch_work / (work * (1 if self.can_dot(dtype) else 8)))
 
 
 DEFAULT = Tuning()

@@ -16,10 +16,10 @@ from ..gpu import Gpu
 from ..language import tl, triton
 from ..numerics import index, store
 from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
-from .convolution import matmul, splits
+from .convolution import matmul
 from .layout import SPAN, aligned, blank_image
 from .problems import QUERIES, PixelAttention
-from .tiles import programs_at_once, vae_attention_tile
+from .tiles import dot_mode, vae_attention_tile
 
 LOWEST_EXPONENT = -48  # a tile further below the highest counts as this far, so that a sum cannot overflow
 
@@ -30,7 +30,7 @@ _SIZES = ["first_program", "queries", "keys", "tiles"]
 def scores_kernel(
     q_ptr: tl.tensor, k_ptr: tl.tensor, weights_ptr: tl.tensor, maxima_ptr: tl.tensor, sums_ptr: tl.tensor,
     first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, DOT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_m, tile_n = tile_of(first_program + tl.program_id(0), queries, keys, M, N)
     m = index(tile_m, WIDE) * M + tl.arange(0, M)
@@ -41,7 +41,7 @@ def scores_kernel(
     for first in range(0, CHANNELS, K):
         c = first + tl.arange(0, K)[None, :]
         q, k = tl.load(q_ptr + c, c < CHANNELS, other=0.0), tl.load(k_ptr + c, c < CHANNELS, other=0.0)
-        scores = matmul(q, tl.trans(k), scores, SPLIT)
+        scores = matmul(q, tl.trans(k), scores, DOT)
     scores = tl.where(n[None, :] < keys, scores * (CHANNELS**-0.5 * 1.4426950408889634), -float("inf"))
     maximum = tl.ceil(tl.max(scores, 1))
     weights = tl.exp2(scores - maximum[:, None])
@@ -55,7 +55,7 @@ def scores_kernel(
 def mix_kernel(
     weights_ptr: tl.tensor, maxima_ptr: tl.tensor, totals_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
     first_program: tl.tensor, queries: tl.tensor, keys: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, DOT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_m, tile_n = tile_of(first_program + tl.program_id(0), queries, CHANNELS, M, N)
     m = index(tile_m, WIDE) * M + tl.arange(0, M)
@@ -70,7 +70,7 @@ def mix_kernel(
             v_ptr + tl.minimum(key, keys - 1)[:, None] * CHANNELS + c[None, :], c[None, :] < CHANNELS, other=0.0
         )
         next_maximum = tl.load(maxima_ptr + step // (N // K) * queries + row)
-        acc = matmul(weights, v, acc * tl.exp2(maximum - next_maximum), SPLIT)
+        acc = matmul(weights, v, acc * tl.exp2(maximum - next_maximum), DOT)
         maximum = next_maximum
     acc *= tl.exp2(maximum) / tl.load(totals_ptr + row)
     m, c = m[None, :], c[:, None]
@@ -95,18 +95,18 @@ class PixelAttentionPlan(Plan):
         rows = blank((keys, channels), dtype)
         shared: dict[str, Any] = {
             "warps": tile.warps, "stages": tile.stages, "queries": queries, "keys": keys, "tiles": tiles,
-            "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "SPLIT": splits(gpu, dtype),
+            "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "DOT": dot_mode(gpu, dtype),
         }  # fmt: skip
         self.launches = [
             Launch(
                 gpu, scores_kernel, cdiv(queries, tile.m) * tiles,
                 (rows, rows, self._weights, self._maxima, self._maxima),
-                at_once=programs_at_once(gpu, dtype, tile.m * tile.n * channels), **shared,
+                at_once=gpu.tuning.programs_at_once(dtype, tile.m * tile.n * channels), **shared,
             ),
             Launch(
                 gpu, mix_kernel, cdiv(queries, tile.m) * cdiv(channels, tile.n),
                 (self._weights, self._maxima, self._maxima, rows, rows),
-                at_once=programs_at_once(gpu, dtype, tile.m * tile.n * keys), **shared,
+                at_once=gpu.tuning.programs_at_once(dtype, tile.m * tile.n * keys), **shared,
             ),
         ]  # fmt: skip
 

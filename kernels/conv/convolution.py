@@ -9,19 +9,18 @@ Sums are fp32, and the only rounding is the store's.
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..gemm import tile_of
 from ..gpu import Gpu
 from ..language import tl, triton
-from ..numerics import cut, dot, index, load, store, truncate
+from ..numerics import cut, dot, index, load, store, truncate, widen
 from ..plan import Declined, Launch, Plan, allocate, cdiv, require_floats
 from ..strides import broadcast, vector_stride
 from .layout import address, blank_image, layout_of, pieces, strides
 from .norm import NormPlan
 from .problems import Conv, Norm
-from .tiles import conv_tile, programs_at_once
+from .tiles import conv_tile, dot_mode
 from .weights import ReorderPlan
 
 
@@ -34,20 +33,18 @@ def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
-    """`SPLIT` takes fp32 to matrix units that have none: six bf16 products keep all but the last bit or two."""
-    if SPLIT:
+def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """Splitting takes fp32 to matrix units that have none: six bf16 products keep all but the last bit or two."""
+    if DOT == "split":
         a0, a1, a2 = _thirds(a)
         b0, b1, b2 = _thirds(b)
         small = dot(a1, b1, dot(a0, b2, dot(a2, b0, tl.zeros_like(acc))))
         acc += dot(a0, b0, dot(a0, b1, dot(a1, b0, small)))
+    elif DOT == "widened":
+        acc = dot(widen(a), widen(b), acc)
     else:
         acc = dot(a, b, acc)
     return acc
-
-
-def splits(gpu: Gpu, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and gpu.tuning.matrix_units
 
 
 @triton.jit
@@ -86,7 +83,7 @@ def conv_kernel(
     TAPS_T: tl.constexpr, TAPS_Y: tl.constexpr, TAPS_X: tl.constexpr,
     STEP_T: tl.constexpr, STEP_Y: tl.constexpr, STEP_X: tl.constexpr,
     DILATION_T: tl.constexpr, DILATION_Y: tl.constexpr, DILATION_X: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, TAIL: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, TAIL: tl.constexpr, K: tl.constexpr, DOT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     DEPTH: tl.constexpr = TAPS_T * TAPS_Y * TAPS_X * CHANNELS
     TILES: tl.constexpr = (OUTPUTS + N + TAIL - 1) // (N + TAIL)
@@ -124,9 +121,9 @@ def conv_kernel(
         # Past the last tap, `dt` asks for a bit that no row has.
         wanted = 1 << (tl.minimum(dt, TAPS_T) + TAPS_Y + TAPS_X) | 1 << (dy + TAPS_X) | 1 << dx
         a = tl.load(x_ptr + (corner + (shift * STRIDE_X + channel)), inside & wanted == wanted, other=0.0)
-        acc = matmul(a, _weights(weight_ptr, n, k, OUTPUTS, DEPTH, K), acc, SPLIT)
+        acc = matmul(a, _weights(weight_ptr, n, k, OUTPUTS, DEPTH, K), acc, DOT)
         if TAIL:
-            tail = matmul(a, _weights(weight_ptr, tail_n, k, OUTPUTS, DEPTH, K), tail, SPLIT)
+            tail = matmul(a, _weights(weight_ptr, tail_n, k, OUTPUTS, DEPTH, K), tail, DOT)
 
     # Stored straight from a product, a tile would leave RDNA3 two bytes at a time. Transposed, it leaves in vectors.
     # A planar result is stored as it is: lanes then run along the pixels, as its memory does.
@@ -226,13 +223,13 @@ class ConvPlan(Plan):
                     gpu, conv_kernel, cdiv(rows, tile.m) * cdiv(outputs, tile.n + tile.tail) * up * up,
                     (x, self._reorder.out, p.bias, residual, out),
                     warps=tile.warps, stages=tile.stages,
-                    at_once=programs_at_once(gpu, x.dtype, tile.m * (tile.n + tile.tail) * depth),
+                    at_once=gpu.tuning.programs_at_once(x.dtype, tile.m * (tile.n + tile.tail) * depth),
                     rows=rows, frames=frames, height=height, width=width,
                     out_frames=out_frames, out_height=out_height, out_width=out_width,
                     **(pads | {"pad_y": max(-top, 0)}), **strides(x=x, out=out), **_residual(residual),
                     **_per_axis("TAPS", taps), **_per_axis("STEP", p.stride), **_per_axis("DILATION", p.dilation),
                     STRIDE_BIAS=vector_stride("the bias", p.bias, outputs), CHANNELS=channels, OUTPUTS=outputs, UP=up,
-                    M=tile.m, N=tile.n, TAIL=tile.tail, K=tile.k, SPLIT=splits(gpu, x.dtype),
+                    M=tile.m, N=tile.n, TAIL=tile.tail, K=tile.k, DOT=dot_mode(gpu, x.dtype),
                 )
             )  # fmt: skip
         self.launches = [*(self._relay.launches if self._relay else ()), *self._reorder.launches, *self._convolve]

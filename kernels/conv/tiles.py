@@ -6,20 +6,27 @@ A tile follows from a layer's channels and never from its pixels, so that a new 
 import torch
 
 from ..gpu import Gpu
-from ..plan import Declined, cdiv, power_of_2
+from ..plan import Declined, power_of_2
 from ..tuning import ConvTile, Tile, Tuning
 
 
 def _tuning(gpu: Gpu, dtype: torch.dtype) -> Tuning:
-    if not gpu.tuning.can_dot(torch.float16 if dtype == torch.float32 else dtype):  # here fp32 too has a product
+    if not gpu.tuning.dot:
         raise Declined(f"{gpu.arch} has no fast {dtype} product in Triton")
     return gpu.tuning
+
+
+def dot_mode(gpu: Gpu, dtype: torch.dtype) -> str:
+    """How `matmul` multiplies tiles of this type."""
+    if dtype == torch.float32 and gpu.tuning.matrix_units:
+        return "split"
+    return "widened" if gpu.tuning.widens(dtype) else "native"
 
 
 def conv_tile(gpu: Gpu, dtype: torch.dtype, outputs: int, channels: int, depth: int) -> ConvTile:
     """The first that wastes little on these outputs."""
     tuning = _tuning(gpu, dtype)
-    tiles = (tuning.conv_fp32,) if dtype == torch.float32 else tuning.conv
+    tiles = tuning.conv if tuning.can_dot(dtype) else (tuning.conv_fp32,)
     tile = next((tile for tile in tiles if -outputs % (tile.n + tile.tail) <= max(outputs // 8, 31)), tiles[-1])
     # A step that stays within one tap needs no arithmetic for each column.
     k = 32 if channels % 64 == 32 and tile.k == 64 else max(16, power_of_2(depth))
@@ -30,9 +37,4 @@ def conv_tile(gpu: Gpu, dtype: torch.dtype, outputs: int, channels: int, depth: 
 def vae_attention_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
     tuning = _tuning(gpu, dtype)
     m, n, _, k, warps, stages = tuning.conv_fp32
-    return Tile(m, n, min(k, n), warps, stages) if dtype == torch.float32 else tuning.vae_attention
-
-
-def programs_at_once(gpu: Gpu, dtype: torch.dtype, work: int) -> int:
-    """For programs of this many multiply-adds. In fp32 each takes several times as long."""
-    return cdiv(gpu.tuning.launch_work, work * (8 if dtype == torch.float32 else 1))
+    return tuning.vae_attention if tuning.can_dot(dtype) else Tile(m, n, min(k, n), warps, stages)
