@@ -2,8 +2,8 @@
 
 Any `maximum` gives the same quotient, unless a sum overflows. The usual one is the running maximum of an online
 softmax, at the price of rescaling every sum for each tile of keys. bf16 has fp32's range, so a large problem takes a
-fixed maximum from the first keys. A row that does overflow is stored as NaN, and a second launch recomputes such tiles
-in the usual way. One kernel with both sweeps would take more registers than either.
+fixed maximum from the first keys. A row whose sum leaves that range is stored as NaN, and a second launch recomputes
+such tiles in the usual way. One kernel with both sweeps would take more registers than either.
 
 Inputs are [batch, heads, tokens, channels] with any strides but the last, which is 1. The result lies token by token,
 as the projection after it wants. Scores and sums are fp32; the weights are cast to v's type for the second product.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .gpu import Gpu
 from .language import tl, triton
-from .numerics import cut, dot, index, load, store, truncate, widen
+from .numerics import LOWEST, cut, dot, index, load, store, truncate, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
 from .problems import Attention
 from .strides import common_unit, steps
@@ -26,7 +26,7 @@ WIDEST_HEAD = 256
 # A fixed maximum lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
 # and v as small as 2^-80.
 HEADROOM = tl.constexpr(40.0)
-LARGEST_SUM = tl.constexpr(2.0**100)
+SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**100)
 
 
 @triton.jit
@@ -68,10 +68,14 @@ def _accumulate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK, K)
     if MAXIMUM == "running":
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1) * scale)
-        rescale = tl.exp2(maximum - new_maximum)
+        # The subtraction comes before the scale. `scores * scale - maximum` would be one fused multiply-add, which
+        # leaves the highest score with the maximum's rounding error: for huge scores, enough to overflow.
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        rescale = tl.exp2((maximum - new_maximum) * scale)
         acc, total, maximum = acc * rescale[:, None], total * rescale, new_maximum
-    weights = tl.exp2(scores * scale - maximum[:, None])
+        weights = tl.exp2((scores - maximum[:, None]) * scale)
+    else:
+        weights = tl.exp2(scores * scale - maximum[:, None])  # a fixed maximum is scaled already
     v = _load_tokens(v_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
     if K:
         v = widen(v)
@@ -120,7 +124,7 @@ def attention_kernel(
     if MAXIMUM == "fixed":
         maximum = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK, K), 1) * scale + HEADROOM
     else:
-        maximum = tl.full((M,), float("-inf"), tl.float32)
+        maximum = tl.full((M,), LOWEST, tl.float32)
     for _ in range(keys // N):
         acc, total, maximum = _accumulate(
             q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
@@ -133,7 +137,8 @@ def attention_kernel(
             q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
         )
     if MAXIMUM == "fixed":
-        total = tl.where(total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM, total, float("nan"))
+        sound = (total > SMALLEST_SUM) & (total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM)
+        total = tl.where(sound, total, float("nan"))
 
     channel = tl.arange(0, BLOCK)[None, :]
     out_ptrs = out_ptr + query * heads * CHANNELS + channel

@@ -9,6 +9,9 @@ from .language import tl, triton
 # The interpreter truncates casts to bf16 and cannot multiply bf16 tiles.
 _INTERPRETED = tl.constexpr(gpu.INTERPRETED)
 
+# Where a softmax's maximum starts. From -inf, a tile of scores that are all -inf would give `-inf - -inf`.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
 
 @triton.jit
 def index(i: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:

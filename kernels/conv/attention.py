@@ -14,7 +14,7 @@ from torch import Tensor
 from ..gemm import tile_of
 from ..gpu import Gpu
 from ..language import tl, triton
-from ..numerics import index, store
+from ..numerics import LOWEST, index, store
 from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
 from .convolution import matmul
 from .layout import SPAN, aligned, blank_image
@@ -43,7 +43,7 @@ def scores_kernel(
         q, k = tl.load(q_ptr + c, c < CHANNELS, other=0.0), tl.load(k_ptr + c, c < CHANNELS, other=0.0)
         scores = matmul(q, tl.trans(k), scores, DOT)
     scores = tl.where(n[None, :] < keys, scores * (CHANNELS**-0.5 * 1.4426950408889634), -float("inf"))
-    maximum = tl.ceil(tl.max(scores, 1))
+    maximum = tl.maximum(tl.ceil(tl.max(scores, 1)), LOWEST)
     weights = tl.exp2(scores - maximum[:, None])
     # Results are stored transposed for the reason given in `conv_kernel`.
     store(weights_ptr + m[None, :] * tiles * N + n[:, None], tl.trans(weights), m[None, :] < queries)

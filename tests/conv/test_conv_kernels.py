@@ -12,7 +12,7 @@ from comfyui_amd_kernels.kernels.conv import layout as conv_layout
 from comfyui_amd_kernels.kernels.conv import tiles as conv_tiles
 from comfyui_amd_kernels.kernels.conv.weights import ReorderPlan
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED, Gpu
-from comfyui_amd_kernels.kernels.tuning import DEFAULT
+from comfyui_amd_kernels.kernels.tuning import DEFAULT, RDNA2
 from comfyui_amd_kernels.ops.sample import Sample
 from harness import (
     DEVICE,
@@ -121,6 +121,14 @@ def test_fp32_keeps_its_precision(matrix_units):
     call = layer(draw.normal(1, 32, 6, 6) * 1e20, draw.normal(16, 32, 3, 3) * 1e-25)
     got, want = planned("conv", call, tuned(GPU.tuning, matrix_units=matrix_units)), by_torch(call)
     assert (got - want).norm() < 5e-7 * want.norm()
+
+
+def test_rdna2_keeps_the_range_of_bf16():
+    draw = Draw(0, torch.bfloat16)
+    call = layer(draw.normal(1, 24, 6, 6) * 1e20, draw.normal(40, 24, 3, 3) * 1e-25)
+    assert_rounded(planned("conv", call, tuned(RDNA2)), by_torch(call))
+    call = {name: draw.normal(1, 40, 7, 9) * size for name, size in (("q", 2.0**70), ("k", 2.0**-70), ("v", 1e15))}
+    assert_rounded(planned("vae_attention", call, tuned(RDNA2)), exact("vae_attention", call)[0], 2**-7)
 
 
 @each_float
@@ -295,3 +303,11 @@ def test_one_key_far_above_the_rest_takes_all_the_attention(dtype):
     q[:, 0], k[:, 0, 0, 70] = 200, 200
     v = Draw(0, dtype).normal(*q.shape) * 1000
     assert_rounded(ours("vae_attention", q=q, k=k, v=v), v[..., 70:71].double().expand_as(v), torch.finfo(dtype).eps)
+
+
+def test_a_tile_of_keys_whose_scores_overflow_downwards_gets_no_attention():
+    q, k, v = Draw(0, torch.bfloat16).normal(3, 1, 8, 1, 200)
+    q[:, 0], k[:, 0] = 1e20, 0
+    k[:, 0, 0, :128] = -1e20
+    call = {"q": q, "k": k, "v": v}
+    assert_rounded(ours("vae_attention", **call), exact("vae_attention", call)[0], 2**-7)

@@ -1,11 +1,13 @@
 import math
 
+import numpy
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from comfyui_amd_kernels.kernels import attention, other_tiles
 from comfyui_amd_kernels.kernels.problems import Attention
-from comfyui_amd_kernels.kernels.tuning import RDNA3, RDNA4
+from comfyui_amd_kernels.kernels.tuning import RDNA2, RDNA3, RDNA4
 from harness import GPU, TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
 
 
@@ -43,7 +45,7 @@ def test_any_shape_layout_and_dtype(seed, monkeypatch):
         name: draw.view(draw.normal(batch, *shape, channels), channels_apart=False) for name, shape in shapes.items()
     }
     call["scale"] = draw.pick(None, 0.3)
-    gpu = tuned(draw.pick(*(each for each in TUNINGS if each.can_dot(draw.dtype))), launch_work=draw.pick(2**20, 2**40))
+    gpu = tuned(draw.pick(*(each for each in TUNINGS if each.dot)), launch_work=draw.pick(2**20, 2**40))
     _assert_attention(call, planned("attention", call, gpu))
 
 
@@ -54,6 +56,51 @@ def test_scores_far_from_zero_neither_overflow_nor_vanish(shift, dtype):
     call = _call(Draw(0, dtype))
     call["q"][..., 0], call["k"][..., 0] = 100, shift
     _assert_attention(call, ours("attention", **call))
+
+
+@pytest.fixture
+def fused_multiply_adds(monkeypatch):
+    """The interpreter rounds `a * b - c` once, as a GPU does."""
+    multiply, subtract = InterpreterBuilder.create_fmul, InterpreterBuilder.create_fsub
+
+    def unrounded(self, a, b):
+        product = multiply(self, a, b)
+        product.attr["unrounded"] = a.data.astype("float64") * b.data
+        return product
+
+    def fused(self, a, b):
+        difference = subtract(self, a, b)
+        with numpy.errstate(all="ignore"):
+            difference.data[...] = a.attr.get("unrounded", a.data) - b.data
+        return difference
+
+    monkeypatch.setattr(InterpreterBuilder, "create_fmul", unrounded)
+    monkeypatch.setattr(InterpreterBuilder, "create_fsub", fused)
+
+
+@pytest.mark.usefixtures("maximum", "fused_multiply_adds")
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 1e4), *((torch.bfloat16, size) for size in (2e4, 1.3e5, 1e15))], ids=str
+)
+def test_huge_scores_give_finite_results(dtype, size):
+    call = _call(Draw(0, dtype), queries=60, channels=128)
+    call["q"], call["k"] = call["q"] * size, call["k"] * size
+    _assert_attention(call, ours("attention", **call))
+
+
+@pytest.mark.usefixtures("maximum")
+def test_first_keys_whose_scores_overflow_downwards_get_no_attention():
+    call = _call(Draw(0, torch.bfloat16), keys=140)
+    call["q"][..., 0], call["k"][..., 0] = 1e20, 0
+    call["k"][:, :, :128, 0] = -1e20
+    _assert_attention(call, ours("attention", **call))
+
+
+@pytest.mark.parametrize("channels", [40, 128, 160])
+def test_rdna2_keeps_the_range_of_bf16(channels):
+    call = _call(Draw(channels, torch.bfloat16), queries=70, channels=channels)
+    call = {"q": call["q"] * 2.0**70, "k": call["k"] * 2.0**-70, "v": call["v"] * 2.0**100}
+    _assert_attention(call, planned("attention", call, tuned(RDNA2)))
 
 
 @pytest.mark.parametrize("size", [2.0**-50, 1.0, 2.0**60])
