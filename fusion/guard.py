@@ -1,61 +1,67 @@
-"""When a fused block may stand in for the stock one.
+"""The one guard: when fused code may stand in for a stock block.
 
-Users run ComfyUI releases that we have never seen, so no version is trusted. A block is fused when its modules are
-plain, the call is plain, and in this run a block of its kind has given the stock block's result on real input.
+Users run ComfyUI releases and other packs that we have never seen, so no version is trusted. A call is fused while all
+that fused code skips is the host's own (`kind.py`), once that kind of block has given the stock result (`proof.py`).
 """
 
+import inspect
+import pkgutil
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import comfy.model_management
 import torch
 from torch import Tensor
 
-from ..dispatch.backend import takes
+from ..dispatch.ahead import compile_ahead
+from ..dispatch.backend import claimed_elsewhere
+from ..dispatch.candidates import is_plain, untagged
 from ..dispatch.decide import log_once
 from ..dispatch.scope import Scope, current_scope
+from ..kernels.gpu import gpu_of
 from ..kernels.plan import Declined
+from ..kernels.tuning import size_class
 from ..ops.op import as_tuple
-from ..patches.origin import is_hooked, is_stock
-
-# How far the fused update may be from stock's. Each side rounds in its own places, and quantized activations more so.
-TOLERANCE = 0.02
-QUANTIZED_TOLERANCE = 0.05
-COMPARED_TOKENS = 256  # of each image, evenly spread
+from ..ops.sample import Sample
+from ..patches.attention import has_foreign_override
+from ..patches.context import no_fallback
+from ..patches.undo import Patches
+from .host_code import Entry
+from .kind import Inspector, Kind
+from .proof import Arguments, Effect, Probe, Proof, compare, proving
+from .stand_ins import stand_in
 
 _PATCHES_OUTSIDE_BLOCKS = {"post_input"}
 
 
-class Recipe(NamedTuple):
-    name: str
-    block: type
-    # Takes the stock `forward`'s arguments, changes none of them, and raises `Declined` for a call that is not plain.
+class Fusion(NamedTuple):
+    """Fused code for one stock method."""
+
+    name: str  # in the status
+    target: str  # "module:Class"
+    # Takes the block and the arguments that it knows, changes none of them, and raises `Declined` for a call that it
+    # does not restate. With a parameter `in_place`, it may write its result to its streams when that is true. With a
+    # parameter `stock`, it gets the stock method.
     fused: Callable[..., Any]
-    streams: tuple[str, ...]  # the leading arguments, whose updates the block returns
-    functions: tuple[tuple[Any, str], ...]  # (module, name) of those that the stock block calls and ours restates
+    # Takes a `Probe` and the real call's arguments by name, and makes small calls like it. None restates nothing.
+    probe: Callable[..., None] | None
+    ops: tuple[str, ...]  # of the table, that it calls whatever the weights' format
+    streams: tuple[str, ...] = ("x",)  # the leading arguments, whose new values the block returns
+    method: str = "forward"
+    family: str = "fusion"  # the node input that turns it off
+    # Takes the block and the arguments. False for a call that is none of its business, or it raises `Declined`.
+    applies: Callable[..., bool] | None = None
+    # Takes the block and its first stream, once in a run for each form of call, and raises `Declined`.
+    requires: Callable[[Any, Tensor], None] | None = None
+    vet: Callable[[Any], None] | None = None  # raises `Declined` for a part of the block
+    calls: tuple[type, ...] = ()  # layers besides linears that it calls if they are another pack's
+    dry_run: bool = True  # whether it can run with our launches left out, and change nothing
 
 
-class _UnusualCall(Declined):
-    """Says nothing about the block's next call, and is found before any work is done."""
-
-
-class _Run:
-    def __init__(self) -> None:
-        self.blocks: WeakKeyDictionary[Any, tuple[list[Any], object]] = WeakKeyDictionary()
-        self.traits: dict[Hashable, object] = {}  # a token for each, because they are slow to hash in every call
-        self.objections: dict[Hashable, str | None] = {}  # by kind of block and call; None once it has matched
-
-
-_runs: WeakKeyDictionary[Scope, _Run] = WeakKeyDictionary()
-
-
-def require_plain_call(options: dict[str, Any], *unknown: Any, **unsupported: Any) -> None:
-    patches = {name for name, patch in options.get("patches", {}).items() if patch} - _PATCHES_OUTSIDE_BLOCKS
-    if patches:
-        raise _UnusualCall(f"the model has patches: {', '.join(sorted(patches))}")
-    given = [name for name, value in unsupported.items() if value is not None]
-    if given or unknown:
-        raise _UnusualCall(f"the call has {', '.join(given) or 'arguments that we do not know'}")
+class NotWanted(Declined):
+    """An ordinary reason, for the status and not for the log."""
 
 
 def note_stock(name: str, reason: str) -> None:
@@ -64,111 +70,194 @@ def note_stock(name: str, reason: str) -> None:
         scope.served.setdefault((name, "stock"), reason)
 
 
-def _describe(recipe: Recipe, original: Callable[..., Any], block: Any) -> tuple[list[Any], Hashable]:
-    """A block's submodules, and a value that is equal for blocks that must behave alike."""
-    parts = list(block.modules())[1:]
-    # A linear is called, not restated, so it may be another pack's: a GGUF one, say.
-    restated = [type(part).forward for part in parts if "in_features" not in vars(part)]
-    restated += [original, *(getattr(module, name, None) for module, name in recipe.functions)]
-    if type(block) is not recipe.block or not all(map(is_stock, restated)):
-        raise Declined("another pack has replaced part of the block")
-    return parts, tuple(map(_traits, (block, *parts)))
+def require_none(**unsupported: Any) -> None:
+    for name, value in unsupported.items():
+        if value is not None:
+            raise Declined(f"the call has {name}")
 
 
-def _traits(module: Any) -> tuple[Any, ...]:
-    state = vars(module)
-    if "in_features" in state:
-        return type(module), state.get("quant_format"), state.get("_full_precision_mm")
-    # What ComfyUI notes on a module as it loads and offloads it has "comfy" in its name, or is private.
-    settings = {name: value for name, value in state.items() if name[0] != "_" and "comfy" not in name}
-    return type(module), *((name, value) for name, value in settings.items() if isinstance(value, int | float))
+def _require_inference(x: Tensor) -> None:
+    if torch.is_grad_enabled() or comfy.model_management.in_training:
+        raise Declined("gradients are on")
+    if torch.is_autocast_enabled(x.device.type):
+        raise Declined("autocast is on")
 
 
-def _size(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dtype=torch.float32)
+def _require_no_patches(options: dict[str, Any]) -> None:
+    patches = {name for name, patch in options.get("patches", {}).items() if patch} - _PATCHES_OUTSIDE_BLOCKS
+    if patches:
+        raise Declined(f"the model has patches: {', '.join(sorted(patches))}")
 
 
-def _form(value: Any) -> Any:
-    """What must be equal between the fused result and stock's. A block may return a cache after its streams."""
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype
-    return [*map(_form, value)] if isinstance(value, tuple) else value
+def _reason(error: Exception) -> str:
+    """Why the stock block runs. Raises the error again if stock would have met it too."""
+    if no_fallback.raised(error) or comfy.model_management.is_oom(error):
+        raise
+    if isinstance(error, Declined):
+        return str(error)
+    return f"the block is not as we know it ({type(error).__name__}: {error})"
 
 
-def _some_tokens(stream: Tensor) -> Tensor:
-    return stream[:, :: 1 + stream.shape[1] // COMPARED_TOKENS]
+def _with_effects(result: Any, streams: list[Tensor], effects: tuple[Effect, ...]) -> Any:
+    """Other packs rely on a block that updates its input: a cache that keeps it sees the new values."""
+    results = list(as_tuple(result))
+    for at, (stream, effect) in enumerate(zip(streams, effects, strict=True)):
+        if effect.updated and results[at] is not stream:
+            stream.copy_(results[at])
+            if effect.returned:
+                results[at] = stream
+    return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-class _Witness:
-    """Enough of a fused result to compare with stock's. Holding all of it would raise the run's peak memory."""
-
-    def __init__(self, result: tuple[Any, ...], streams: list[Tensor]) -> None:
-        self._form = _form(result)
-        self._samples = [_some_tokens(after).clone() for after in result[: len(streams)]]
-        # Sized now, because the stock block may overwrite its input.
-        self._updates = [
-            _size(after - _some_tokens(before)) for after, before in zip(self._samples, streams, strict=True)
-        ]
-
-    def agrees_with(self, stock: tuple[Any, ...], tolerance: float) -> bool:
-        # A small update to a large stream is mostly lost in the stream's own rounding.
-        return self._form == _form(stock) and all(
-            _size(ours - theirs) <= tolerance * update + torch.finfo(ours.dtype).eps * _size(theirs)
-            for ours, update, theirs in zip(self._samples, self._updates, map(_some_tokens, stock), strict=False)
-        )
+def _sizes(x: Tensor) -> Hashable:
+    """Equal for inputs that need the same binaries."""
+    return size_class(x.numel() // 4096), size_class(x.shape[:-1].numel()), *(side > 1 for side in x.shape)
 
 
-def forward(recipe: Recipe, original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+class _Run:
+    """What one guard has settled in one run. A refusal is kept, since finding it again takes time on every call."""
+
+    def __init__(self) -> None:
+        self.refused: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by block
+        self.calls: dict[Hashable, tuple[Effect, ...] | str] = {}  # by kind of block and form of call
+
+
+class Guard:
+    """Sits in place of the stock method. Raises `ImportError` or `AttributeError` if ComfyUI lacks that."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, self.owner = fusion, pkgutil.resolve_name(fusion.target)
+        self._stock = getattr(self.owner, fusion.method)
+        _, *parameters = inspect.signature(fusion.fused).parameters.values()
+        names = {parameter.name for parameter in parameters}
+        self._fused = partial(fusion.fused, stock=self._stock) if "stock" in names else fusion.fused
+        self._writes = "in_place" in names
+        self._signature = inspect.Signature([p for p in parameters if p.name not in ("stock", "in_place")])
+        self._inspector = Inspector(Entry(self.owner, fusion.method, self._stock), fusion.calls, fusion.vet)
+        self._runs: WeakKeyDictionary[Scope, _Run] = WeakKeyDictionary()
+        self.has_failed = False  # whether any block has not matched the stock one
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self.owner, self.fusion.method, self._forward)
+
+    def kind_of(self, block: Any) -> Kind:
+        kind = self._inspector.kind_of(block)
+        for op in kind.code.kitchen_ops:
+            if claimed_elsewhere(op):
+                raise Declined(f"another pack, or `use_backend`, has a say in {op.name}")
+        return kind
+
+    def _forward(self, original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(block, *args, **kwargs)
+        fusion, scope = self.fusion, current_scope()
+        streams: list[Any] = [args[at] if at < len(args) else kwargs.get(n) for at, n in enumerate(fusion.streams)]
+        x = streams[0]
+        if not (scope.setting.enabled and isinstance(x, Tensor) and gpu_of(x.device)) or proving.get():
+            return original(block, *args, **kwargs)
+        run = self._runs.get(scope) or self._runs.setdefault(scope, _Run())
+        key = None
+        try:
+            if fusion.applies is None or fusion.applies(block, *args, **kwargs):
+                key, kind = self._admit(scope, run, block, x, args, kwargs)
+                if (effects := run.calls.get(key)) is None:
+                    effects = self._prepare(kind, block, x, Arguments(self._signature, args, kwargs), key)
+                if isinstance(effects, str):
+                    raise Declined(effects)
+                result = self._call(block, x, args, kwargs, effects)
+                if key not in run.calls:
+                    run.calls[key] = effects
+                    scope.served.setdefault((fusion.name, "fused"), "it matched the stock block")
+                with no_fallback():
+                    return _with_effects(result, streams, effects) if effects else result
+        except Exception as error:
+            reason = _reason(error)
+            if key:
+                run.calls[key] = reason
+            if (fusion.name, "stock") not in scope.served and not isinstance(error, NotWanted):
+                log_once(f"{fusion.name} is not fused: {reason}")
+            note_stock(fusion.name, reason)
+        # Out here, a traceback has let go of the tensors that fused code had made.
         return original(block, *args, **kwargs)
-    streams: list[Any] = [args[at] if at < len(args) else kwargs.get(name) for at, name in enumerate(recipe.streams)]
-    scope = current_scope()
-    if not takes({"x": streams[0]}):
-        return original(block, *args, **kwargs)
-    if scope.setting.kernel_for("fusion") == "eager":
-        note_stock(recipe.name, "set to eager")
-        return original(block, *args, **kwargs)
 
-    run = _runs.get(scope) or _runs.setdefault(scope, _Run())
-    kind: Any = None
-    try:
-        if torch.is_grad_enabled():
-            raise Declined("gradients are on")
-        if (described := run.blocks.get(block)) is None:
-            parts, traits = _describe(recipe, original, block)
-            described = run.blocks[block] = parts, run.traits.setdefault(traits, object())
-        parts, token = described
-        if is_hooked(parts):
-            raise Declined("a layer is hooked or wrapped, as by a bypass LoRA")
-        given = (type(value) for value in args), (name for name, value in kwargs.items() if value is not None)
-        kind = (token, streams[0].device, streams[0].dtype, *given[0], *given[1])
-        if objection := run.objections.get(kind):
-            raise Declined(objection)
-        fused = recipe.fused(block, *args, **kwargs)
-    except (Declined, AttributeError, TypeError, ValueError) as error:  # the last three: a block that we do not know
-        reason = str(error) if isinstance(error, Declined) else f"the block is not as we know it ({error})"
-        fused = None
-        if kind and not isinstance(error, _UnusualCall):  # or half of every such block would be computed twice
-            run.objections[kind] = reason
-    if fused is None:
-        _step_aside(recipe, reason)
-        return original(block, *args, **kwargs)
-    if kind in run.objections:
-        return fused
+    def _admit(self, scope: Scope, run: _Run, block: Any, x: Tensor, args: Any, kwargs: Any) -> tuple[Any, Kind]:
+        """The checks on every call. Gives a key that is equal for calls that will fare alike, and the block's kind."""
+        if scope.setting.kernel_for(self.fusion.family) == "eager":
+            raise NotWanted("set to eager")
+        _require_inference(x)
+        if not is_plain(x):
+            raise Declined(f"its input is a {type(x).__name__}")
+        overridden = False
+        if options := kwargs.get("transformer_options"):
+            _require_no_patches(options)
+            overridden = has_foreign_override(options)
+        if run.refused and block in run.refused:
+            raise Declined(run.refused[block])
+        try:
+            kind = self.kind_of(block)
+        except Declined as refusal:
+            run.refused[block] = str(refusal)
+            raise
+        form = (x.device, x.dtype, x.ndim, *map(type, args), *kwargs, *map(type, kwargs.values()))
+        return (kind.token, form, x.shape, overridden), kind
 
-    witness = _Witness(as_tuple(fused), streams)
-    del fused
-    stock = original(block, *args, **kwargs)
-    quantized = any(getattr(part, "quant_format", None) for part in parts)
-    if witness.agrees_with(as_tuple(stock), QUANTIZED_TOLERANCE if quantized else TOLERANCE):
-        run.objections[kind] = None
-        scope.served[recipe.name, "fused"] = "it matched the stock block"
-    else:
-        run.objections[kind] = reason = "the fused block did not match the stock one"
-        _step_aside(recipe, reason)
-    return stock
+    def _call(self, block: Any, x: Tensor, args: Any, kwargs: Any, effects: tuple[Effect, ...] = ()) -> Any:
+        if type(x) is not Tensor:
+            args, kwargs = untagged(dict(enumerate(args))).values(), untagged(kwargs)  # type: ignore[arg-type]
+        if self._writes and effects:
+            return self._fused(block, *args, **kwargs, in_place=all(effect.updated for effect in effects))
+        return self._fused(block, *args, **kwargs)
 
+    def _prepare(self, kind: Kind, block: Any, x: Tensor, call: Arguments, key: Any) -> tuple[Effect, ...]:
+        """For a run's first call of this form. Gives the stock block's effects on its streams, if it has any."""
+        _, form, _, overridden = key
+        if self.fusion.requires:
+            self.fusion.requires(block, x)
+        named = call.named()
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        if form not in kind.proofs:
+            if capturing:
+                raise Declined("its first call is being captured in a graph")
+            kind.proofs[form] = self._prove(block, x, call, named)
+        proof: Proof = kind.proofs[form]
+        if proof.failure:
+            raise Declined(proof.failure)
+        # A block that is handed its attention function may be handed anyone's.
+        if not proof.same_attention_call and (overridden or "transformer_options" not in named):
+            raise Declined("the stock block calls attention in another way")
+        if self.fusion.dry_run and not capturing and current_scope().withheld is None:
+            work = partial(self._run_dry, block, x, call)
+            size = form, _sizes(x), repr(current_scope().setting)
+            if size not in kind.compiled:
+                compile_ahead(work)
+                kind.compiled.add(size)
+            if kind.foreign or overridden:  # a step that declined midway would make stock call their code again
+                with current_scope().dry_run().active():
+                    work()
+        return proof.effects if any(effect.updated for effect in proof.effects) else ()
 
-def _step_aside(recipe: Recipe, reason: str) -> None:
-    note_stock(recipe.name, reason)
-    log_once(f"{recipe.name} is not fused: {reason}")
+    def _run_dry(self, block: Any, x: Tensor, call: Arguments) -> None:
+        twin = stand_in(block, Sample(x.device, x.dtype), self.fusion.calls, lambda *_: None, real=True)
+        self._call(twin, x, call.args, call.kwargs)
+
+    def _prove(self, block: Any, x: Tensor, call: Arguments, named: dict[str, Any]) -> Proof:
+        if (probe := self.fusion.probe) is None:
+            return Proof()
+
+        def run(side: Probe) -> None:
+            side.block = stand_in(block, Sample(x.device, x.dtype), self.fusion.calls, side.heard, real=False)
+            try:
+                probe(side, **named)
+            finally:
+                side.block = None
+
+        ours, stock = (Probe(x, forward, call, self.fusion.streams) for forward in (self._fused, self._stock))
+        try:
+            proof = compare(ours, stock, run)
+        except Declined as refusal:
+            return Proof(str(refusal))
+        except Exception as error:
+            no_fallback.raised(error)
+            proof = Proof(_reason(error))
+        self.has_failed |= proof.failure is not None
+        return proof

@@ -5,19 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.decide import NothingWorks, decision_for
+from ..dispatch.decide import decision_for
 from ..dispatch.table import OPS
 from ..kernels.plan import Declined
 from ..patches.attention import by_head
+from .proof import proving
 
 
 def run_step(name: str, **call: Any) -> Any:
     op = OPS[name]
-    try:
-        decision = decision_for(op, call)
-    except NothingWorks as error:
-        raise Declined(str(error)) from None
-    if decision.implementation not in op.plans:
+    decision = decision_for(op, call)
+    if decision.implementation not in op.plans and not proving.get():
         raise Declined(f"{name}: {decision.reason}")
     return decision.run(**call)
 
@@ -58,12 +56,13 @@ class Heads:
             raise Declined("the call has no position for each token")
         self.q = like.new_empty(len(like), tokens, heads, channels).transpose(1, 2)
         self.k, self.v = like.new_empty(2, len(like), kv_heads, tokens, channels)
-        self._freqs, self._filled = freqs, 0
+        self._freqs = freqs
 
-    def append(self, qkv: Sequence[Tensor], gains: Sequence[Tensor], eps: float, gain_base: float = 0.0) -> None:
-        """Norms and rotates [batch, tokens, width] projections into place."""
-        start, count = self._filled, qkv[0].shape[1]
-        self._filled += count
+    def fill(
+        self, qkv: Sequence[Tensor], gains: Sequence[Tensor], eps: float, gain_base: float = 0.0, start: int = 0
+    ) -> None:
+        """Norms and rotates [batch, tokens, width] projections into place, from the token `start` on."""
+        count = qkv[0].shape[1]
         q, k, v = (by_head(x, self.q.shape[3]) for x in qkv)
         whole = self._freqs, self.q, self.k, self.v
         freqs, q_out, k_out, v_out = whole if count == self.q.shape[2] else (x.narrow(2, start, count) for x in whole)

@@ -7,17 +7,23 @@ import torch
 from comfy.ldm.flux import layers, math
 from torch import Tensor, nn
 
-from ..fusion.guard import Recipe, require_plain_call
+from ..fusion.guard import Fusion, require_none
 from ..fusion.linear import add_gated, project
+from ..fusion.proof import Probe
 from ..fusion.steps import Heads, Input, shared_eps
 from ..kernels.plan import Declined
 from ..patches.attention import attend
 from ..patches.borrow import Parameters
+from ..patches.origin import has_stock_forward
+from . import Model
 
 
 def _normed(norm: Any, x: Tensor, modulation: Any) -> Input:
     if not isinstance(norm, nn.LayerNorm) or norm.weight is not None:
         raise Declined("a norm that is not a bare layer norm")
+    # Another pack's, as ComfyUI-GGUF's is, gets called. Newer ComfyUI itself reads only its eps.
+    if not has_stock_forward(type(norm)) and not hasattr(layers, "modulated_norm"):
+        return Input(norm(x), scale=modulation.scale, shift=modulation.shift)
     return Input(x, norm="layer", eps=norm.eps, scale=modulation.scale, shift=modulation.shift)
 
 
@@ -46,17 +52,17 @@ def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
 
 def _gain(norm: Any, x: Tensor) -> Tensor:
     with Parameters(norm, x) as (gain, _):
-        return gain if gain is norm.weight else gain.clone()  # the next loan may reuse its memory
+        return gain if gain is norm.weight else torch.clone(gain)  # the next loan may reuse its memory
 
 
 def _heads(block: Any, x: Tensor, tokens: int, pe: Tensor) -> Heads:
     return Heads(x, tokens, block.num_heads, block.num_heads, block.hidden_size // block.num_heads, pe)
 
 
-def _append(heads: Heads, norm: Any, qkv: Tensor) -> None:
+def _fill(heads: Heads, norm: Any, qkv: Tensor, start: int = 0) -> None:
     norms = norm.query_norm, norm.key_norm
     eps = shared_eps(*norms) or _default_eps(qkv.dtype, qkv.device)
-    heads.append(qkv.chunk(3, -1), [_gain(norm, qkv) for norm in norms], eps)
+    heads.fill(qkv.chunk(3, -1), [_gain(norm, qkv) for norm in norms], eps, start=start)
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -78,20 +84,24 @@ def _double_block(
     vec: Any,
     pe: Tensor,
     attn_mask: Tensor | None = None,
-    *unknown: Any,
+    modulation_dims_img: Any = None,
+    modulation_dims_txt: Any = None,
+    *,
     transformer_options: dict[str, Any] | None = None,
-    **unsupported: Any,
 ) -> tuple[Tensor, Tensor]:
     options = transformer_options or {}
-    require_plain_call(options, *unknown, attn_mask=attn_mask, **unsupported)
+    require_none(attn_mask=attn_mask, modulation_dims_img=modulation_dims_img, modulation_dims_txt=modulation_dims_txt)
     if type(block.img_mlp) is not nn.Sequential:
         raise Declined("an MLP that is neither Flux.1's nor Flux.2's")
     img_mods, txt_mods = (_modulations(m, vec) for m in (block.img_mod, block.txt_mod)) if block.modulation else vec
     words = txt.shape[1]
     heads = _heads(block, img, words + img.shape[1], pe)
-    _append(heads, block.txt_attn.norm, project(block.txt_attn.qkv, _normed(block.txt_norm1, txt, txt_mods[0])))
-    _append(heads, block.img_attn.norm, project(block.img_attn.qkv, _normed(block.img_norm1, img, img_mods[0])))
-    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options)
+    for x, attn, norm, (modulation, _), start in (
+        (img, block.img_attn, block.img_norm1, img_mods, words),
+        (txt, block.txt_attn, block.txt_norm1, txt_mods, 0),
+    ):
+        _fill(heads, attn.norm, project(attn.qkv, _normed(norm, x, modulation)), start)
+    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options, block)
     del heads
     img = _finish_stream(img, mixed[:, words:], block.img_attn, block.img_norm2, block.img_mlp, img_mods)
     txt = _finish_stream(txt, mixed[:, :words], block.txt_attn, block.txt_norm2, block.txt_mlp, txt_mods)
@@ -104,22 +114,47 @@ def _single_block(
     vec: Any,
     pe: Tensor,
     attn_mask: Tensor | None = None,
-    *unknown: Any,
+    modulation_dims: Any = None,
+    *,
     transformer_options: dict[str, Any] | None = None,
-    **unsupported: Any,
 ) -> Tensor:
     options = transformer_options or {}
-    require_plain_call(options, *unknown, attn_mask=attn_mask, **unsupported)
+    require_none(attn_mask=attn_mask, modulation_dims=modulation_dims)
     modulation = _modulations(block.modulation, vec)[0] if block.modulation else vec
     projected = project(block.linear1, _normed(block.pre_norm, x, modulation))
     heads = _heads(block, x, x.shape[1], pe)
-    _append(heads, block.norm, projected[..., : 3 * block.hidden_size])
-    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options)
+    _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])
+    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options, block)
     rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size :], lead=mixed)
     del heads, projected, mixed
     return _finite(add_gated(block.linear2, rows, x, modulation.gate))
 
 
-_FUNCTIONS = ((layers, "attention"), (layers, "apply_mod"), (math, "apply_rope"))
-DOUBLE_BLOCK = Recipe("flux_double_block", layers.DoubleStreamBlock, _double_block, ("img", "txt"), _FUNCTIONS)
-SINGLE_BLOCK = Recipe("flux_single_block", layers.SingleStreamBlock, _single_block, ("x",), _FUNCTIONS)
+def _small(probe: Probe, vec: Any) -> Any:
+    """Flux.1 passes a vector, and Flux.2 and Chroma the modulations that they have made of it."""
+    if isinstance(vec, Tensor):
+        return probe.normal(2, *[1] * (vec.ndim - 2), vec.shape[-1])
+    if isinstance(vec, tuple | list):
+        return [_small(probe, part) for part in vec]
+    return layers.ModulationOut(*(_small(probe, vectors) / 2 for vectors in (vec.shift, vec.scale, vec.gate)))
+
+
+def _probe_double(probe: Probe, img: Tensor, vec: Any, pe: Tensor, **_: Any) -> None:
+    img, txt = (probe.stream(2, tokens, img.shape[-1]) for tokens in (3, 2))
+    probe.call(img=img, txt=txt, vec=_small(probe, vec), pe=probe.rotations(pe, 5))
+
+
+def _probe_single(probe: Probe, x: Tensor, vec: Any, pe: Tensor, **_: Any) -> None:
+    probe.call(x=probe.stream(2, 5, x.shape[-1]), vec=_small(probe, vec), pe=probe.rotations(pe, 5))
+
+
+_OPS = ("fused_rows", "fused_rope", "attention")
+DOUBLE_BLOCK = Fusion(
+    "flux_double_block", "comfy.ldm.flux.layers:DoubleStreamBlock", _double_block, _probe_double, _OPS,
+    streams=("img", "txt"), calls=(nn.LayerNorm,),
+)  # fmt: skip
+SINGLE_BLOCK = Fusion(
+    "flux_single_block", "comfy.ldm.flux.layers:SingleStreamBlock", _single_block, _probe_single, _OPS,
+    calls=(nn.LayerNorm,),
+)  # fmt: skip
+MODEL = Model("Flux", ("comfy.ldm.flux.model:Flux",), (DOUBLE_BLOCK, SINGLE_BLOCK))

@@ -10,15 +10,17 @@ from typing import Any
 import comfy.model_management
 import comfy.ops
 import torch
-from comfy.text_encoders import llama
 from torch import Tensor
 
-from ..fusion.guard import Recipe, forward, require_plain_call
+from ..fusion.guard import Fusion, require_none
+from ..fusion.proof import Probe
 from ..fusion.steps import run_step, shared_eps
 from ..kernels.plan import Declined
+from ..patches.context import no_fallback
 from ..patches.linear import repeated_product
 from ..patches.runs import KEY
 from ..patches.undo import Patches
+from . import Model
 
 Cache = tuple[Tensor, Tensor, int]  # keys and values as [batch, heads, capacity, channels], and how many are filled
 
@@ -63,9 +65,10 @@ def _block(
     freqs_cis: Any,
     optimized_attention: Callable[..., Tensor],
     past_key_value: Cache,
-    **unsupported: Any,
+    attention_mask: Tensor | None = None,
+    in_place: bool = False,
 ) -> tuple[Tensor, Cache]:
-    require_plain_call({}, **unsupported)
+    require_none(attention_mask=attention_mask)
     attn, mlp = block.self_attn, block.mlp
     keys, values, filled = past_key_value
     project = vars(keys).get(KEY) or vars(keys).setdefault(KEY, _Products())
@@ -80,24 +83,36 @@ def _block(
     )  # fmt: skip
     k, v = keys.narrow(2, 0, filled + 1), values.narrow(2, 0, filled + 1)
     sharing = {} if attn.num_kv_heads == attn.num_heads else {"enable_gqa": True}
-    mixed = optimized_attention(q, k, v, attn.num_heads, mask=None, skip_reshape=True, **sharing)
-    x = project(attn.o_proj, mixed).add_(x)
-    rows = _normed(block.post_attention_layernorm, x)
+    with no_fallback():
+        mixed = optimized_attention(q, k, v, attn.num_heads, mask=None, skip_reshape=True, **sharing)
+    stream = project(attn.o_proj, mixed).add_(x)
+    rows = _normed(block.post_attention_layernorm, stream)
     hidden = mlp.activation(project(mlp.gate_proj, rows)).mul_(project(mlp.up_proj, rows))
-    return x.add_(project(mlp.down_proj, hidden)), (keys, values, filled + 1)
+    return torch.add(stream, project(mlp.down_proj, hidden), out=x if in_place else stream), (keys, values, filled + 1)
 
 
-BLOCK = Recipe("qwen3_token", llama.TransformerBlock, _block, ("x",), ((llama, "apply_rope"),))
-
-
-def _forward(original: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+def _is_new_token(block: Any, *args: Any, **kwargs: Any) -> bool:
     match kwargs:
         case {"x": Tensor(shape=(_, 1, _)), "past_key_value": (Tensor() as keys, Tensor(), int(filled))} if not args:
-            if filled < keys.shape[2] and getattr(block.self_attn, "q_norm", None) is not None:
-                return forward(BLOCK, original, block, **kwargs)
-    return original(block, *args, **kwargs)
+            return filled < keys.shape[2] and getattr(block.self_attn, "q_norm", None) is not None
+    return False
 
 
-def install(patches: Patches) -> None:
+def _probe(probe: Probe, x: Tensor, freqs_cis: Any, past_key_value: Cache, **_: Any) -> None:
+    _batch, heads, _capacity, channels = past_key_value[0].shape
+    angles = probe.normal(1, 1, 1, channels // 2, dtype=freqs_cis[0].dtype)
+    probe.call(
+        x=probe.stream(2, 1, x.shape[-1]), freqs_cis=(angles.cos().tile(2), angles.sin(), -angles.sin()),
+        past_key_value=(*(probe.normal(2, heads, 5, channels) for _ in "kv"), 3), optimized_attention=probe.attention,
+    )  # fmt: skip
+
+
+def _install(patches: Patches, guards: Any) -> None:
     patches.callback(_latest.clear)
-    patches.wrap(llama.TransformerBlock, "forward", _forward)
+
+
+BLOCK = Fusion(
+    "qwen3_token", "comfy.text_encoders.llama:TransformerBlock", _block, _probe, ("fused_rope",),
+    applies=_is_new_token, dry_run=False,
+)  # fmt: skip
+MODEL = Model("Qwen3", (), (BLOCK,), _install)

@@ -3,32 +3,33 @@
 import importlib
 import logging
 import sys
-
-import torch
+from collections.abc import Callable
+from functools import partial
 
 from ..dispatch import backend
-from ..dispatch.candidates import triton_fault
-from ..selftest import service
+from ..selftest import service, toolchain
 from .undo import Patches
 
 log = logging.getLogger("comfyui_amd_kernels")
 
 # Each has an `install(patches: Patches)`, and is imported only inside ComfyUI.
-MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", ".models.qwen3", "conv")
+MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "conv")
 
 _installed: dict[str, Patches] = {}
+_left_out: dict[str, str] = {}
 
 
 def install() -> None:
-    wanted = [name for name in MODULES if name not in _installed and "comfy.model_management" in sys.modules]
+    parts = _parts() if "comfy.model_management" in sys.modules else {}
+    wanted = {name: part for name, part in parts.items() if name not in _installed}
     if backend.is_registered() and not wanted:
         return
     ops = backend.register()
     service.start()
-    patched = [name for name in wanted if _install(name)]
+    patched = [name for name, part in wanted.items() if _install(name, part)]
     active = f"{len(ops)} comfy-kitchen ops" + (f" and patching ComfyUI ({', '.join(patched)})" if patched else "")
-    if fault := triton_fault():
-        log.warning("AMD Kernels: serving %s, but without our kernels: %s. Install %s.", active, fault, _triton_build())
+    if trouble := toolchain.known_trouble():
+        log.warning("AMD Kernels: serving %s, but without our kernels. %s %s", active, *trouble)
     else:
         log.info("AMD Kernels: serving %s, with Triton %s", active, sys.modules["triton"].__version__)
 
@@ -36,24 +37,33 @@ def install() -> None:
 def uninstall() -> None:
     while _installed:
         _installed.popitem()[1].close()
+    _left_out.clear()
     service.stop()
     backend.unregister()
 
 
-def _install(name: str) -> bool:
+def left_out() -> dict[str, str]:
+    """The patches and models that do not fit this ComfyUI, each with the reason."""
+    return _left_out.copy()
+
+
+def _parts() -> dict[str, Callable[[Patches], None]]:
+    from .. import models  # which imports this package
+
+    def install_module(name: str, patches: Patches) -> None:
+        importlib.import_module(f".{name}", __name__).install(patches)
+
+    parts = {name: partial(install_module, name) for name in MODULES}
+    return {**parts, **{file: partial(models.install, file) for file in models.FILES}}
+
+
+def _install(name: str, part: Callable[[Patches], None]) -> bool:
     patches = _installed[name] = Patches()
     try:
-        importlib.import_module(f".{name}", __name__).install(patches)
-    except (ImportError, AttributeError) as error:  # a ComfyUI that has moved what we patch loses that part alone
+        part(patches)
+    except Exception as error:  # a ComfyUI that has changed what we patch loses that part alone
         patches.close()
+        _left_out[name] = f"it does not fit this ComfyUI ({type(error).__name__}: {error})"
         log.warning("AMD Kernels: the %s patch does not fit this ComfyUI, and is left out (%s)", name, error)
         return False
     return True
-
-
-def _triton_build() -> str:
-    if sys.platform == "win32":
-        return "the triton-windows release that matches your torch"
-    return "the Triton that matches your torch, from the same package index as torch" + (
-        " (a ROCm build: triton-rocm or pytorch-triton-rocm)" if torch.version.hip else ""
-    )

@@ -12,9 +12,10 @@ from comfy.ldm.modules import attention as host_attention
 from torch import Tensor
 
 from ..dispatch.backend import takes
-from ..dispatch.decide import NothingWorks, decision_for
+from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
+from .context import no_fallback
 from .origin import is_compiled, is_stock
 from .undo import Patches
 
@@ -47,7 +48,7 @@ def _ours(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor
         return None
     try:
         decision = decision_for(op, call)
-    except (ValueError, NothingWorks):  # SDPA broadcasts more than we do, and has its own errors for the rest
+    except ValueError:  # SDPA broadcasts more than we do, and has its own errors for the rest
         return None
     return decision.run(**call) if decision.implementation in op.plans else None
 
@@ -95,14 +96,22 @@ def override(host: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return host(*args, **kwargs)
 
 
-def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+def has_foreign_override(options: dict[str, Any]) -> bool:
+    return options.get(OVERRIDE, override) is not override
+
+
+def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], owner: Any) -> Tensor:
     """For a fused block: [batch, heads, tokens, channels] to [batch, tokens, width], repeating k and v only for a
-    kernel that cannot share them."""
+    kernel that cannot share them. On newer ComfyUI, the module that is their `owner` may name a kernel."""
     if options.get(OVERRIDE) is override and _may_replace(host) and (out := _ours(q, k, v)) is not None:
         return _by_token(out)
-    sharing = {}
+    if current_scope().withheld is not None:
+        return q.new_empty(len(q), q.shape[2], q.shape[1] * q.shape[3])
+    preferred = owner._modules.get("comfy_attention")
+    extra: dict[str, Any] = {}
     if k.shape[1] != q.shape[1]:
-        sdpa = host is host_attention.attention_pytorch and options.get(OVERRIDE, override) is override
+        chosen = has_foreign_override(options) or getattr(preferred, "function", None)
+        sdpa = host is host_attention.attention_pytorch and not chosen
         # Where flash cannot share them, SDPA would drop to its math fallback.
         if (
             sdpa
@@ -111,10 +120,15 @@ def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: d
                 torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, True)
             )
         ):
-            sharing = {"enable_gqa": True}
+            extra["enable_gqa"] = True
         else:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    return host(q, k, v, q.shape[1], mask=None, skip_reshape=True, transformer_options=options, **sharing)
+    heads = q.shape[1]
+    if preferred is not None:
+        extra["preferred_attention"] = preferred
+        q, k, v = map(host_attention.AttentionTensorContainer, (q, k, v))
+    with no_fallback():
+        return host(q, k, v, heads, mask=None, skip_reshape=True, transformer_options=options, **extra)
 
 
 def _names_its_own_kernel(model: Any) -> bool:
@@ -129,9 +143,11 @@ def _apply_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs:
     options = args[5] if len(args) > 5 else None
     compiled = torch.compiler.is_compiling() or is_compiled(model)
     if isinstance(options, dict) and not compiled and _may_replace(host_attention.optimized_attention):
-        if options.get(OVERRIDE, override) is not override:
+        if has_foreign_override(options):
             current_scope().served.setdefault(("attention", "eager"), "another pack's attention override")
-        elif not (comfy.model_management.in_training or _names_its_own_kernel(model)):
+        elif _names_its_own_kernel(model):
+            current_scope().served.setdefault(("attention", "eager"), "the checkpoint names its own kernel")
+        elif not comfy.model_management.in_training:
             args = (*args[:5], options | {OVERRIDE: override}, *args[6:])
     return original(model, *args, **kwargs)
 

@@ -1,22 +1,83 @@
 """Telling ComfyUI's own code from what another pack has put in its place."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Set
+from contextlib import suppress
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import comfy.ops
+import comfy_kitchen
+import einops
 import torch
 
 from . import undo
 
-_HOST = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (comfy.ops, torch))
-_METHODS = ("forward", "_forward", "_conv_forward", "forward_comfy_cast_weights")
+
+def folder_of(module: Any) -> str:
+    return os.path.dirname(module.__file__) + os.sep
+
+
+_HOST = tuple(map(folder_of, (comfy.ops, torch, comfy_kitchen, einops)))
+_STANDARD = ("builtins", "contextlib", "functools")  # whose decorators and types the host uses
+METHODS = frozenset({"forward", "_forward", "_conv_forward", "forward_comfy_cast_weights"})
+
+_decorated: WeakKeyDictionary[FunctionType, bool] = WeakKeyDictionary()
+
+
+def is_host_module(module: Any) -> bool:
+    """A package without an `__init__`, as `comfy` is, has only a path."""
+    state = vars(module)
+    return (state.get("__file__") or next(iter(state.get("__path__", ())), "") + os.sep).startswith(_HOST)
+
+
+def beneath_ours(function: Any) -> Any:
+    while type(function) is FunctionType and function.__code__.co_filename == undo.__file__:
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
+
+
+def enclosed(function: FunctionType) -> list[Any]:
+    """The callables that a decorator's wrapper holds, among them the one that it decorates."""
+    held = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            held.append(cell.cell_contents)
+    return [value for value in held if callable(value) and not isinstance(value, type)]
 
 
 def is_stock(function: Any) -> bool:
-    """By where its code lies, since `functools.wraps` copies everything else. Our own patches are looked through."""
-    file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    return is_stock(function.__wrapped__) if file == undo.__file__ else file.startswith(_HOST)
+    """By where its code lies, since `functools.wraps` copies everything else. Our own patches are looked through.
+
+    torch's decorators put torch's code in front of anyone's, so what a function encloses must be stock too.
+    """
+    if type(function) is FunctionType:
+        if function.__closure__ is None:
+            return function.__code__.co_filename.startswith(_HOST)
+        if (known := _decorated.get(function)) is None:
+            _decorated[function] = True  # it may enclose itself
+            known = _decorated[function] = _is_stock_closure(function)
+        return known
+    if isinstance(function, MethodType):
+        return is_stock(function.__func__)
+    if isinstance(function, partial):
+        return is_stock(function.func)
+    if isinstance(function, BuiltinFunctionType):
+        return True
+    home = (function if isinstance(function, type) else type(function)).__module__
+    inner = getattr(function, "__dict__", {}).get("__wrapped__")
+    known = home in _STANDARD or (home in sys.modules and is_host_module(sys.modules[home]))
+    return callable(function) and known and (inner is None or is_stock(inner))
+
+
+def _is_stock_closure(function: FunctionType) -> bool:
+    if (beneath := beneath_ours(function)) is not function:
+        return is_stock(beneath)
+    known = function.__code__.co_filename.startswith(_HOST) or function.__globals__.get("__name__") in _STANDARD
+    return known and all(map(is_stock, enclosed(function)))
 
 
 def has_stock_forward(kind: Any) -> bool:
@@ -24,13 +85,35 @@ def has_stock_forward(kind: Any) -> bool:
     return is_stock(kind.forward) and is_stock(getattr(kind, "forward_comfy_cast_weights", kind.forward))
 
 
-def is_hooked(modules: Iterable[Any]) -> bool:
-    """Whether a hook, or a method set on an instance, changes what calling any of them does."""
-    registry = torch.nn.modules.module
-    for state in map(vars, modules):
-        if state["_forward_hooks"] or state["_forward_pre_hooks"] or not state.keys().isdisjoint(_METHODS):
+def is_own_method(module: Any, name: str) -> bool:
+    """Whether an instance attribute only repeats the class's method, as it does once a bypass LoRA is removed."""
+    method = vars(module)[name]
+    return (
+        isinstance(method, MethodType)
+        and method.__self__ is module
+        and beneath_ours(method.__func__) is beneath_ours(getattr(type(module), name, None))
+    )
+
+
+def is_hooked(modules: Iterable[Any], methods: Set[str] = METHODS) -> bool:
+    """Whether a hook, or one of these methods set on an instance, changes what calling any of them does."""
+    for module in modules:
+        state = module.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
             return True
+        if not state.keys().isdisjoint(methods) and not all(is_own_method(module, n) for n in state.keys() & methods):
+            return True
+    registry = torch.nn.modules.module
     return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
+
+
+def submodules(root: Any) -> list[Any]:
+    """The module and all below it, breadth first, in a tenth of the time that `modules()` takes."""
+    found = [root]
+    for module in found:
+        if module is not None and (children := module._modules):
+            found += children.values()
+    return [module for module in found if module is not None]
 
 
 def is_compiled(model: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-_DIFFUSION_MODELS = {"krea2": "Krea2", "flux": "Flux", "flux2": "Flux"}
+from ..models import name_of
 
 
 def _formats(module: torch.nn.Module) -> str:
@@ -13,8 +13,7 @@ def _formats(module: torch.nn.Module) -> str:
 
 
 def describe_model(model: Any) -> str:
-    config = getattr(getattr(model.model, "model_config", None), "unet_config", {})
-    name = _DIFFUSION_MODELS.get(config.get("image_model", ""), f"Other: {type(model.model).__name__}")
+    name = name_of(model.model) or f"Other: {type(model.model).__name__}"
     return f"{name} ({_formats(model.model)})"
 
 

@@ -18,10 +18,11 @@ from ...dispatch.decide import run
 from ...kernels.plan import Declined
 from ...ops.conv import IMAGE_NORM, VAE_ATTENTION
 from ..borrow import Parameters
+from ..context import holding
 from ..origin import is_stock
 from ..undo import Patches
 from . import trust
-from .layers import any_layout, channels_last_after, convolve, holding
+from .layers import any_layout, channels_last_after, convolve
 from .trust import Forward, Recipe
 
 

@@ -5,7 +5,6 @@ A result is laid out as torch would lay it out, unless the caller is known to ta
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import pairwise
@@ -17,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ...dispatch.backend import takes
-from ...dispatch.decide import NothingWorks, decision_for, run
+from ...dispatch.decide import decision_for, run
 from ...dispatch.scope import current_scope
 from ...kernels.gpu import Gpu, gpu_of
 from ...ops.conv import CONV, torch_convolutions
 from ...ops.op import Call
 from ..borrow import Parameters
+from ..context import holding
 from ..origin import is_stock
 from ..undo import Patches
 
@@ -31,19 +31,6 @@ Conv2d, Conv3d = comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_
 # True inside a model whose every layer is known to take any layout.
 any_layout: ContextVar[bool] = ContextVar("amd_kernels_any_layout", default=False)
 _fused: ContextVar[Call | None] = ContextVar("amd_kernels_fused", default=None)
-
-
-class holding:
-    """Sets a context variable inside a `with`. A generator would take several times as long, around every layer."""
-
-    def __init__(self, variable: ContextVar[Any], value: Any) -> None:
-        self._variable, self._value = variable, value
-
-    def __enter__(self) -> None:
-        self._token = self._variable.set(self._value)
-
-    def __exit__(self, *error: object) -> None:
-        self._variable.reset(self._token)
 
 
 def channels_last_after(x: Tensor) -> bool:
@@ -115,9 +102,8 @@ def _conv_forward(
         if fused:
             return run(CONV, call | fused)
         call |= {"channels_last": channels_last_after(x), "miopen": miopen}
-        with suppress(NothingWorks):
-            if (decision := decision_for(CONV, call)).implementation in CONV.plans:
-                return decision.run(**call)
+        if (decision := decision_for(CONV, call)).implementation in CONV.plans:
+            return decision.run(**call)
         del call
     elif fused:
         raise TypeError("a convolution is called in a way that we do not know")

@@ -26,8 +26,9 @@ from ...kernels.tuning import MEDIUM_ROWS
 from ...ops.conv import CONV, torch_convolutions
 from ...ops.op import Op
 from ...ops.sample import Sample
+from ..context import holding
 from ..origin import has_stock_forward, is_hooked, is_stock
-from .layers import any_layout, holding, is_inference, reaches_us, stays_with_miopen
+from .layers import any_layout, is_inference, reaches_us, stays_with_miopen
 
 Forward = Callable[..., Tensor]
 

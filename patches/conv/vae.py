@@ -7,9 +7,9 @@ from typing import Any
 
 import comfy.sd
 
+from ..context import holding
 from ..runs import KEY, Binding, begin_run
 from ..undo import Patches
-from .layers import holding
 
 # The memory estimates that the current run has asked for.
 estimates: ContextVar[list[float] | None] = ContextVar("amd_kernels_estimates", default=None)

@@ -135,13 +135,6 @@ def test_training_runs_the_stock_block(comfyui, device, monkeypatch):
     assert block.attn.wq.weight.grad.abs().sum() > 0
 
 
-def test_a_block_that_declines_midway_is_tried_only_once(comfyui, device, launches):
-    block, arguments = build(comfyui, device, "single")
-    block.mlp_act = torch.nn.ReLU()
-    call(block, OURS, arguments)
-    assert [launch.kernel.__name__ for launch in launches].count("rows_kernel") == 1
-
-
 def test_a_method_set_on_one_layer_is_noticed(comfyui, device):
     block, arguments = build(comfyui, device, "krea2")
     layer = block.mlp.down

@@ -1,0 +1,118 @@
+"""Blocks that must behave alike, and the check on each call that a block is still one of them."""
+
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch import nn
+
+from ..kernels.plan import Declined
+from ..patches.origin import has_stock_forward, is_hooked, is_own_method, is_stock, submodules
+from .host_code import Entry, HostCode
+
+_HOOKED = "a layer is hooked or wrapped, as by a bypass LoRA"
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+_state_of = attrgetter("__dict__")
+
+
+def is_linear(part: Any) -> bool:
+    return "in_features" in vars(part)
+
+
+def is_foreign(part: Any, callable_kinds: tuple[type, ...]) -> bool:
+    """Whether it is another pack's layer, of a sort that fused code calls instead of restating it."""
+    return (is_linear(part) or isinstance(part, callable_kinds)) and not has_stock_forward(type(part))
+
+
+def _is_plain_value(value: Any) -> bool:
+    return all(map(_is_plain_value, value)) if type(value) in (tuple, list) else type(value) in _PLAIN_VALUES
+
+
+def _settings(part: Any, code: HostCode) -> dict[str, Any]:
+    """The attributes that steer the host's code. What ComfyUI notes on a layer as it loads it does not."""
+    state = vars(part)
+    if is_linear(part):
+        return {}
+    if isinstance(part, nn.Dropout) and part.training and part.p:
+        raise Declined("dropout is on")
+    found = {}
+    for name in sorted(state.keys() & code.names - code.methods):
+        value = state[name]
+        if callable(value) and not is_stock(value):
+            raise Declined(f"another pack has replaced {name} in a {type(part).__name__}")
+        if callable(value) or (_is_plain_value(value) and "comfy" not in name and not name.endswith("_function")):
+            found[name] = value.copy() if type(value) is list else value
+    return found
+
+
+class Kind:
+    """Blocks with the same classes, settings and weight formats, under the same host code."""
+
+    def __init__(self, code: HostCode, foreign: bool) -> None:
+        self.code = code
+        self.foreign = foreign  # whether fused code calls another pack's layer
+        self.token = object()  # for a run's records, which must keep no class alive
+        self.proofs: dict[Hashable, Any] = {}  # by the form of the call
+        self.compiled: set[Hashable] = set()
+
+
+class _Snapshot:
+    """What a block was when it was inspected. It holds none of its modules, and so none of their weights."""
+
+    def __init__(self, kind: Kind, parts: list[Any], settings: list[dict[str, Any]], entry: str) -> None:
+        self.kind, self._types = kind, list(map(type, parts))
+        self._places = [at for at, found in enumerate(settings) for _ in found]
+        self._names = [name for found in settings for name in found]
+        self._values = [value for found in settings for value in found.values()]
+        self._methods = frozenset(kind.code.methods)
+        self._root_methods = self._methods - {entry, "forward"}  # whatever wraps those has run already
+
+    def is_hooked(self, parts: list[Any]) -> bool:
+        root = parts[0]
+        replaced = vars(root).keys() & self._root_methods
+        return is_hooked(parts[1:], self._methods) or not all(is_own_method(root, name) for name in replaced)
+
+    def fits(self, parts: list[Any]) -> bool:
+        if list(map(type, parts)) != self._types:
+            return False
+        states = map(_state_of, map(parts.__getitem__, self._places))
+        return list(map(dict.get, states, self._names)) == self._values and self.kind.code.is_unchanged()
+
+
+class Inspector:
+    """Finds the kind of each block that one stock method runs on."""
+
+    def __init__(self, entry: Entry, callable_kinds: tuple[type, ...], vet: Callable[[Any], None] | None) -> None:
+        self._entry, self._callable_kinds, self._vet = entry, callable_kinds, vet
+        self._snapshots: WeakKeyDictionary[Any, _Snapshot] = WeakKeyDictionary()
+        self._codes: WeakValueDictionary[Hashable, HostCode] = WeakValueDictionary()
+        self._kinds: WeakValueDictionary[Hashable, Kind] = WeakValueDictionary()
+
+    def kind_of(self, block: Any) -> Kind:
+        """Raises `Declined` unless all that fused code would skip is the host's own."""
+        parts, snapshot = submodules(block), self._snapshots.get(block)
+        if snapshot is None or not snapshot.fits(parts):
+            snapshot = self._snapshots[block] = self._inspect(parts)
+        if snapshot.is_hooked(parts):
+            raise Declined(_HOOKED)
+        return snapshot.kind
+
+    def _inspect(self, parts: list[Any]) -> _Snapshot:
+        called = {type(part) for part in parts[1:] if is_foreign(part, self._callable_kinds)}
+        held = {value.__code__: value for part in parts for value in vars(part).values() if type(value) is FunctionType}
+        classes = *(id(type(part)) for part in parts), *held  # the code keeps the classes, and so their ids
+        code = self._codes.get(classes)
+        if code is None or not code.is_unchanged():
+            skipped = set(map(type, parts[1:])) - called
+            code = self._codes[classes] = HostCode(self._entry, type(parts[0]), skipped, called, held.values())
+        if self._vet:
+            for part in parts:
+                self._vet(part)
+        settings = [_settings(part, code) for part in parts]
+        # Each layer may have a closure of its own, over the same code.
+        values = [{name: getattr(value, "__code__", value) for name, value in found.items()} for found in settings]
+        key = id(code), repr(values), *(vars(part).get("quant_format") for part in parts)
+        kind = self._kinds.setdefault(key, Kind(code, bool(called)))
+        return _Snapshot(kind, parts, settings, self._entry.name)
