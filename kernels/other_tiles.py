@@ -17,7 +17,7 @@ def _other(tiles: tuple[Tile, ...], choice: int, p: Problem) -> Tile:
     return suited[choice]
 
 
-class SecondProduct(DirectPlan):
+class SecondGemm(DirectPlan):
     choice = 0
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
@@ -25,7 +25,7 @@ class SecondProduct(DirectPlan):
         super().__init__(replace(gpu, tuning=gpu.tuning._replace(int8=tiles)), p)
 
 
-class ThirdProduct(SecondProduct):
+class ThirdGemm(SecondGemm):
     choice = 1
 
 

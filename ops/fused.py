@@ -11,11 +11,11 @@ from ..formats.int8 import INT8
 from ..formats.table import first_by
 from ..kernels.plan import Declined
 from ..kernels.problems import Epilogue, Linear, Rope, Rows, Weight
-from .op import Call, Op, case, timed
+from .op import Call, Op, Plans, case, timed
 from .reference import plainly
 from .rope import rope_call
 from .sample import KREA2_TOKENS, Sample
-from .shared import ANY_TILE, DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, ROWS
+from .shared import ANY_TILE, DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, ROPE, ROWS
 
 
 def fused_rope(
@@ -51,7 +51,7 @@ def fused_gemm(
     return Linear(Rows(codes), Weight(**weight), Epilogue(dtype, bias, residual, gate, split, swiglu), row_scales)
 
 
-def _row(name: str, problem: Callable[..., Any], plans: dict[str, str], cases: Any, **options: Any) -> Op:
+def _row(name: str, problem: Callable[..., Any], plans: Plans, cases: Any, **options: Any) -> Op:
     def stock(backend: str, call: Call) -> Callable[..., Any]:
         if backend != "eager":
             raise Declined("comfy-kitchen has no such op")
@@ -149,6 +149,6 @@ _ROPE_CASES = (
 
 OPS = (
     _row("fused_rows", Rows, ROWS, _ROWS_CASES),
-    _row("fused_rope", fused_rope, {"triton": "rope.RopePlan"}, _ROPE_CASES),
+    _row("fused_rope", fused_rope, ROPE, _ROPE_CASES),
     *(_gemm(name, format) for name, format in first_by(lambda format: format.fused_gemm).items()),
 )

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..formats.int8 import INT8
 from ..kernels.plan import Declined
 from ..kernels.problems import Decode, Encode, Linear, Rows, Weight
-from .op import Call, Op, case, timed
+from .op import Call, Op, Plans, case, timed
 from .reference import hadamard
 from .sample import KREA2_TOKENS, Sample
 from .shared import (
@@ -175,11 +175,11 @@ def _stored_call(s: Sample, rows: int, columns: int, rotate: bool, typed: bool) 
     return call | ({"output_dtype_code": DTYPE_TO_CODE[s.dtype]} if typed else {})
 
 
-def _linear(problem: Any, cases: tuple[Any, ...], plans: dict[str, str] = DIRECT) -> Op:
+def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = DIRECT) -> Op:
     return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True)
 
 
-def _streaming(problem: Any, plans: dict[str, str], cases: tuple[Any, ...]) -> Op:
+def _streaming(problem: Any, plans: Plans, cases: tuple[Any, ...]) -> Op:
     return Op(problem.__name__, "quantize", problem, plans, cases)
 
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal
 
+from ..kernels.gpu import Gpu
+from ..kernels.plan import Plan
 from ..kernels.problems import Problem
 
 Call = dict[str, Any]  # keyword arguments, named as the public op names them
+Plans = Mapping[str, Callable[[Gpu, Any], Plan] | str]
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Op:
     name: str
     family: str  # the node input that overrides it
     problem: Callable[..., Problem]
-    plans: Mapping[str, str]  # our candidates: name to "module.Class" in `kernels`
+    plans: Plans  # our candidates, by name
     cases: tuple[Case, ...]
     # Until they are timed, the first plan goes first, except in these size classes.
     preferred: Mapping[str, str] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels.problems import Rope
 from .op import Call, Op, case, timed
 from .sample import KREA2_TOKENS, Sample
+from .shared import ROPE
 
 
 def _problem(norm: bool, single: bool, split_half: bool, in_place: bool) -> Callable[..., Rope]:
@@ -88,7 +89,7 @@ def _rows() -> Iterator[Op]:
         if name == "apply_rope":
             cases += (case("past 2 GiB", rope_call, "compile", rows=151200, heads=(40, 40), packed=True, **form),)
         problem = _problem(norm, single, split_half, in_place)
-        yield Op(name, "rope", problem, {"triton": "rope.RopePlan"}, cases, guard=_refuse_overlap if in_place else None)
+        yield Op(name, "rope", problem, ROPE, cases, guard=_refuse_overlap if in_place else None)
 
 
 OPS = tuple(_rows())

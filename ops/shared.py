@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from ..formats.base import Format
+from ..kernels.decode import DecodePlan
+from ..kernels.encode import EncodePlan
+from ..kernels.linear import DirectPlan, ExpandedPlan
+from ..kernels.other_tiles import SecondGemm, ThirdGemm
 from ..kernels.plan import Declined
 from ..kernels.problems import Epilogue, Linear, Rows, Weight
-from .op import Call, Case, case, timed
+from ..kernels.rope import RopePlan
+from ..kernels.rows import RowsPlan
+from .op import Call, Case, Plans, case, timed
 from .sample import KREA2_TOKENS, Sample
 
-ROWS = {"triton": "rows.RowsPlan"}
-ENCODE = {"triton": "encode.EncodePlan"}
-DECODE = {"triton": "decode.DecodePlan"}
-DIRECT = {"triton": "linear.DirectPlan"}
-ANY_TILE = DIRECT | {"triton-tile2": "other_tiles.SecondProduct", "triton-tile3": "other_tiles.ThirdProduct"}
-DIRECT_OR_EXPANDED = DIRECT | {"triton-expanded": "linear.ExpandedPlan"}
+ROWS: Plans = {"triton": RowsPlan}
+ROPE: Plans = {"triton": RopePlan}
+ENCODE: Plans = {"triton": EncodePlan}
+DECODE: Plans = {"triton": DecodePlan}
+DIRECT: Plans = {"triton": DirectPlan}
+ANY_TILE: Plans = {**DIRECT, "triton-tile2": SecondGemm, "triton-tile3": ThirdGemm}
+DIRECT_OR_EXPANDED: Plans = {**DIRECT, "triton-expanded": ExpandedPlan}
 EXPAND_FOR_MANY_ROWS = {"medium": "triton-expanded", "large": "triton-expanded"}
 
 # [outputs, depth] of the layers that dominate a step.
