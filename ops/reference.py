@@ -48,8 +48,11 @@ def hadamard(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return matrix
 
 
-def _rotate(x: Tensor, group: int) -> Tensor:
-    return (x.unflatten(-1, (-1, group)) @ hadamard(group, x.device, x.dtype)).flatten(-2) if group else x
+def _rotate(x: Tensor, group: int, divisor: Tensor | None = None) -> Tensor:
+    if not group:
+        return x
+    matrix = hadamard(group, x.device, x.dtype)
+    return (x.unflatten(-1, (-1, group)) @ (matrix if divisor is None else matrix / divisor)).flatten(-2)
 
 
 def _by_token(vectors: Tensor, tokens: int, split: int) -> Tensor:
@@ -122,14 +125,27 @@ def _decode(p: Decode, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
     return (_rotate(_stored(p.weight, dtype), p.weight.rotation),)
 
 
+def _operands(p: Linear, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Rotated, a value can be sqrt(group) times its row's largest. Where fp16 cannot hold that, the factor moves
+    to the weight. It is a power of two and rides on small tensors, so it costs no rounding, memory or wait."""
+    group, w = p.rows.rotation, p.weight
+    (x,) = _rows(p.rows._replace(rotation=0), dtype)
+    divisor = None
+    if group and dtype == torch.float16 and x.numel() and w.scale is not None:
+        fits = torch.maximum(x.amax(), -x.amin()) <= torch.finfo(dtype).max / group**0.5
+        divisor = torch.where(fits, 1.0, group**0.5)
+        w = w._replace(scale=w.scale * divisor, offsets=None if w.offsets is None else w.offsets * divisor)
+    x = _rotate(x, group, divisor)
+    if p.row_scales is not None:
+        x.mul_(p.row_scales)
+    return x, _stored(w, dtype)
+
+
 @formula.register
 def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
     e = p.epilogue
     bias = None if e.bias is None else e.bias.to(dtype).flatten()
-    (x,) = _rows(p.rows, dtype)
-    if p.row_scales is not None:
-        x.mul_(p.row_scales)
-    w = _stored(p.weight, dtype)
+    x, w = _operands(p, dtype)
     if dtype == torch.float64:
         # In pieces: on an integrated GPU one fp64 GEMM would outlast the 2 s that Windows allows a kernel.
         pieces = x.reshape(-1, w.shape[1]).split(max(1, 2**34 // max(w.numel(), 1)))

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.candidates import plan_of, problem_of
+from comfyui_amd_kernels.dispatch.candidates import bind, plan_of, problem_of
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.formats.fp8 import E4M3
 from comfyui_amd_kernels.formats.int8 import INT8
+from comfyui_amd_kernels.formats.w4a8 import BY_BITS
 from comfyui_amd_kernels.kernels.gemm import DEEPEST
 from comfyui_amd_kernels.kernels.linear import DirectPlan
 from comfyui_amd_kernels.kernels.plan import Declined
@@ -12,7 +13,7 @@ from comfyui_amd_kernels.kernels.problems import FLOATS, Decode, Epilogue, Linea
 from comfyui_amd_kernels.kernels.rows import RowsPlan
 from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
 from comfyui_amd_kernels.ops.int8 import linear_call
-from comfyui_amd_kernels.ops.reference import formula, meaning
+from comfyui_amd_kernels.ops.reference import formula, hadamard, meaning
 from harness import (
     DEVICE,
     FP8,
@@ -204,6 +205,21 @@ def test_a_row_of_zeros_gives_the_bias():
     call = linear_call(Draw(0, torch.float16), 2, 20, 256, bias=True)
     call["x"][0, 0] = 0
     assert_same(ours("int8_linear", **call)[0, 0], call["bias"])
+
+
+@pytest.mark.parametrize("size", [1e-4, 1.0, 40000.0])
+@pytest.mark.parametrize("form", ["int8", "w4", "w4 corrected"])
+def test_the_stand_in_for_torchs_int8_gemm_keeps_fp16_rows_finite_and_precise(form, size):
+    """It is what RDNA2 runs. ConvRot can make a value 16 times its row's largest."""
+    draw = Draw(0, torch.float16)
+    format = INT8 if form == "int8" else BY_BITS[4]
+    weight = format.sample(draw, 24, 512, **{"correction": True} if form == "w4 corrected" else {})
+    weight = weight._replace(scale=weight.scale / 8, offsets=None if weight.offsets is None else weight.offsets / 8)
+    x = draw.normal(3, 512).sign()
+    x[0, :256] = hadamard(256, DEVICE, x.dtype)[5].sign()
+    op, call = OPS[format.int8_linear], format.int8_call(x * size, weight, draw.normal(24) * min(size, 1))
+    result, (want,) = bind(op, "torch", GPU, call)(**call), formula(problem_of(op, call))
+    assert result.dtype == torch.float16 and (result - want).norm() < 3e-3 * want.norm()
 
 
 @pytest.mark.parametrize("residual_type", FLOATS)
