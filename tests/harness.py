@@ -18,7 +18,7 @@ from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
 from comfyui_amd_kernels.kernels import tuning
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED, gpu_of
 from comfyui_amd_kernels.kernels.plan import Launch
-from comfyui_amd_kernels.kernels.problems import FLOATS
+from comfyui_amd_kernels.kernels.problems import FLOATS, Encode, Linear, Rows
 from comfyui_amd_kernels.ops.accuracy import acceptable, error_of
 from comfyui_amd_kernels.ops.op import as_tuple
 from comfyui_amd_kernels.ops.reference import formula
@@ -118,12 +118,29 @@ def _order(tensor):
     return sorted((axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1), key=tensor.stride)
 
 
+# The RMS error of rounding normal values to each format, with room for rounding at random.
+_FORMAT_ERRORS = {"int8": 0.025, "e4m3": 0.05, "e5m2": 0.1, "mxfp8": 0.05, "nvfp4": 0.12, "nvfp4_low_first": 0.12}
+
+
+def assert_as_eager_reads_it(op, problem, error):
+    """Our kernel and our formula share one reading of the op's arguments. Only eager can show that it is wrong."""
+    rows = problem.rows if isinstance(problem, Linear) else problem
+    levels = op.stock_levels or (rows.levels if isinstance(rows, Rows) else 0)
+    bar = max(2 * torch.finfo(problem.workload()[0]).eps, 1e-5) + op.tolerance
+    if isinstance(problem, Encode):
+        bar += _FORMAT_ERRORS[problem.format]
+    elif levels:
+        bar += 3 / levels if levels == 127 else 1.5 / levels
+    assert error.rms <= bar, f"eager's {op.name} is {error.rms:.1e} from our formula, which allows {bar:.1e}"
+
+
 def assert_accurate(name, call):
     """The accuracy rule, and eager's shapes, dtypes and layouts. Returns the result."""
     problem, want, stock = problem_of(OPS[name], call), exact(name, call), eager(name, **call)
     result = ours(name, **call)
     assert_laid_out_like(result, stock, *(call[key] for key in ("x", "q", "k", "xq", "xk") if key in call))
     error, allowed = error_of(problem, result, want), error_of(problem, stock, want)
+    assert_as_eager_reads_it(OPS[name], problem, allowed)
     assert acceptable(error, allowed, problem.workload()[0], OPS[name].tolerance), f"{error}, and eager's {allowed}"
     return result
 

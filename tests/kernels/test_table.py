@@ -1,7 +1,12 @@
 """Every op's own cases, against the accuracy rule."""
 
-import pytest
+import dataclasses
+import functools
 
+import pytest
+import torch
+
+from comfyui_amd_kernels.dispatch import backend
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED
 from comfyui_amd_kernels.kernels.problems import FLOATS
@@ -28,3 +33,37 @@ def test_a_case_meets_the_accuracy_rule(op, case, dtype):
     call = case.build(Sample(DEVICE, dtype))
     skip_unless_kitchen_reads(call)
     assert_accurate(op.name, call)
+
+
+def _swapping(problem, first, second):
+    @functools.wraps(problem)
+    def misread(**call):
+        return problem(**call | {first: call[second], second: call[first]})
+
+    return misread
+
+
+# The op, its case, and two arguments of one shape.
+SWAPS = [
+    ("adaln", "two images", "scale", "shift"),
+    ("rms_adaln", "two images", "scale", "shift"),
+    ("apply_rope", "views of a projection", "xq", "xk"),
+    ("rms_rope_split_half", "1 rows", "q_scale", "k_scale"),
+    ("int8_linear", "SwiGLU and residual", "bias", "residual_scale"),
+    ("attention", OPS["attention"].cases[1].name, "k", "v"),
+]
+
+
+@pytest.mark.parametrize(("name", "case", "first", "second"), SWAPS, ids=[swap[0] for swap in SWAPS])
+def test_eager_shows_arguments_that_we_misread(monkeypatch, name, case, first, second):
+    """The kernel and the formula then agree with each other, so the accuracy rule alone would pass."""
+    call = next(each for each in OPS[name].cases if each.name == case).build(Sample(DEVICE, torch.bfloat16))
+    with monkeypatch.context() as patch:
+        patch.setitem(OPS, name, dataclasses.replace(OPS[name], problem=_swapping(OPS[name].problem, first, second)))
+        backend.register()
+        try:
+            with pytest.raises(AssertionError, match="from our formula"):
+                assert_accurate(name, call)
+        finally:
+            patch.undo()
+            backend.register()
