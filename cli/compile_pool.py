@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from threading import Event
 from typing import Any
 
+from ..children.child import COMPILER_ERROR, Child, Lost
 from ..display import progress
 from ..kernels.tuning import tuning_for
-from ..selftest.child import COMPILER_ERROR, Child, Lost
 
 MOST_LDS = 65536
 SECONDS_A_BINARY = 600

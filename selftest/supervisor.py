@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..children.child import COMPILER_ERROR, POLL_SECONDS, Child, Lost
 from ..dispatch.candidates import NATIVE, names_of
 from ..dispatch.store import INTERPRETER, Store, Subject, dtype_name
 from ..dispatch.verdicts import FAILED, PASSED, REFERENCE, SKIPPED, Trial
 from ..kernels.gpu import Gpu
 from ..kernels.plan import Declined
 from ..ops.op import Op
-from .child import COMPILER_ERROR, POLL_SECONDS, Child, Lost
 
 STEP_SECONDS = {
     "start": 120, "precompile": 30, "build": 60, "compile": 90, "reference": 60, "run": 45, "time": 60, "rest": 10,
