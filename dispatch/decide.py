@@ -41,10 +41,6 @@ _known: dict[Hashable, _Known] = {}
 self_test: Callable[[Gpu, Op, torch.dtype], str | None] | None = None
 
 
-class NothingWorks(RuntimeError):
-    """Every candidate has failed on this GPU or declines the call."""
-
-
 @lru_cache(maxsize=1024)
 def log_once(message: str) -> None:
     log.warning("AMD Kernels: %s", message)
@@ -70,6 +66,8 @@ def _signature(op: Op, call: Call) -> Hashable:
             key.append(value)
         elif kind in PLAIN_TENSORS:
             key += traits_of(value)
+        elif isinstance(value, str):
+            key.append(value)
         elif is_plain(value):
             key += (kind, *traits_of(value.as_subclass(Tensor)))
         else:
@@ -191,18 +189,24 @@ def _without_ours(op: Op, call: Call, scope: Scope, refusal: Declined) -> Decisi
 
 
 def _first_willing(op: Op, call: Call, kernel: str, ranked: Ranking) -> Decision:
-    """The first candidate to take the call. If that is not the very first, the first refusal is the reason."""
+    """The first candidate to take the call. If that is not the very first, the first refusal is the reason.
+
+    Stock is the floor: when nothing in the ranking takes it, stock's kernels do, whatever their verdicts.
+    """
     refusals = []
-    for name in ranked.names:
+    last_resorts = FALLBACKS if kernel == "eager" else (NATIVE, *FALLBACKS)
+    for name in dict.fromkeys((*ranked.names, *last_resorts)):
         try:
             runner = bind(op, name, _gpu(call), call, kernel == "triton", current_scope().withheld)
         except Declined as refusal:
             refusals.append(str(refusal))
             continue
+        if name not in ranked.names:
+            log_once(f"{op.name} runs on {name}, as in stock ComfyUI, because nothing that passed its test takes it")
+            return Decision(name, f"nothing else can run it ({ranked.reason})", runner)
         # A native backend declines many calls, and stock passes over it without a word.
         if refusals and name not in op.plans and ranked.names[0] != NATIVE:
             log_once(f"{op.name} falls back to {name}: {refusals[0]}")
             return Decision(name, refusals[0], runner)
         return Decision(name, ranked.reason, runner)
-    why = "; ".join(refusals or [ranked.reason])
-    raise NothingWorks(f"nothing that works on this GPU can run {op.name} ({why}). The `report` command says more.")
+    raise Declined(f"stock cannot run {op.name} either: {'; '.join(refusals)}")

@@ -10,6 +10,7 @@ import torch
 from comfyui_amd_kernels.dispatch import decide
 from comfyui_amd_kernels.dispatch.candidates import plan_of
 from comfyui_amd_kernels.dispatch.table import OPS, usable_ops
+from comfyui_amd_kernels.formats import fp8
 from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.ops.op import as_tuple
 from comfyui_amd_kernels.ops.reference import hadamard
@@ -48,7 +49,7 @@ VALID = {
         "per_tensor_scale": near(1),
         "block_scales": near(1, 128, 4, dtype=E4M3),
     },
-    "fp8_linear": {"input": normal(3, 64), "x": normal(8, 64).to(E4M3), "scale": near(1)},
+    "fp8_linear": {"input": normal(3, 64), "format": fp8.E4M3, "data": normal(8, 64).to(E4M3), "scale": near(1)},
     "adaln": {"x": normal(1, 3, 64), "scale": normal(1, 1, 64), "shift": normal(1, 1, 64)},
     "attention": {"q": normal(1, 4, 3, 16), "k": normal(1, 2, 5, 16), "v": normal(1, 2, 5, 16)},
 }

@@ -169,7 +169,14 @@ def test_triton_and_eager_never_wait(card, device, monkeypatch):
         assert decision.implementation == kernel
 
 
-def test_when_everything_failed_the_error_says_so(card, device):
-    card(OPS["apply_rope"], **dict.fromkeys(NAMES, Trial("failed", "crashed")))
-    with pytest.raises(RuntimeError, match=r"apply_rope.*crashed"):
-        decide.decide(OPS["apply_rope"], rope_call(device), Scope())
+@pytest.mark.parametrize("kernel", ["auto", "triton", "eager"])
+@pytest.mark.parametrize("outcome", ["failed", "froze"])
+@pytest.mark.parametrize("name", ["apply_rope", "fp8_linear", "image_norm"])
+def test_when_every_candidate_is_barred_stock_runs(card, device, launches, name, outcome, kernel):
+    op = OPS[name]
+    card(op, **dict.fromkeys(candidates.names_of(op), Trial(outcome, "crashed")))
+    call = op.cases[0].build(Sample(device, torch.bfloat16))
+    problem = candidates.problem_of(op, call)
+    exact = formula(problem)
+    with Scope(Setting(kernel=kernel)).active():
+        assert error_of(problem, decide.run(op, call), exact).rms < 0.01 and not launches
