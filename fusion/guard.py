@@ -140,7 +140,20 @@ class Guard:
     def install(self, patches: Patches) -> None:
         patches.wrap(self.owner, self.fusion.method, self._forward)
 
-    def kind_of(self, block: Any) -> Kind:
+    def admits(self, block: Any, x: Tensor) -> bool:
+        """Whether a plain call would get as far as the comparison."""
+        scope = current_scope()
+        if not scope.setting.enabled:
+            return False
+        try:
+            self._admit(scope, _Run(), block, x, (), {})
+            if self.fusion.requires:
+                self.fusion.requires(block, x)
+        except Exception:  # the call itself will say why
+            return False
+        return True
+
+    def _kind_of(self, block: Any) -> Kind:
         kind = self._inspector.kind_of(block)
         for op in kind.code.kitchen_ops:
             if claimed_elsewhere(op):
@@ -167,7 +180,10 @@ class Guard:
                 result = self._call(block, x, args, kwargs, effects)
                 if key not in run.calls:
                     run.calls[key] = effects
-                    scope.served.setdefault((fusion.name, "fused"), "it matched the stock block")
+                    scope.served.setdefault(
+                        (fusion.name, "fused"),
+                        "it matched the stock block" if fusion.probe else "its layers are all known",
+                    )
                 with no_fallback():
                     return _with_effects(result, streams, effects) if effects else result
         except Exception as error:
@@ -194,7 +210,7 @@ class Guard:
         if run.refused and block in run.refused:
             raise Declined(run.refused[block])
         try:
-            kind = self.kind_of(block)
+            kind = self._kind_of(block)
         except Declined as refusal:
             run.refused[block] = str(refusal)
             raise

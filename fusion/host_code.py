@@ -5,7 +5,7 @@ No list of names would stay complete: each ComfyUI release moves some of a block
 
 import dis
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -65,6 +65,7 @@ class HostCode:
     ) -> None:
         """`root` is the block's class. Its parts' classes are `skipped` or `called`, and they have `held` functions."""
         self.names: set[str] = set()  # that this code may read from a module
+        self.proofs: dict[str, dict[Hashable, Any]] = {}  # by the settings, and then by the form of the call
         self.kitchen_ops: set[Op] = set()
         self._found: dict[tuple[Any, str], Any] = {}
         self._visited: set[FunctionType] = set()

@@ -14,6 +14,7 @@ from .host_code import Entry, HostCode
 
 _HOOKED = "a layer is hooked or wrapped, as by a bypass LoRA"
 _PLAIN_VALUES = (bool, int, float, str, type(None))
+_OF_WEIGHTS = ("quant_format", "in_features", "out_features", "in_channels", "out_channels")
 _state_of = attrgetter("__dict__")
 
 
@@ -48,13 +49,13 @@ def _settings(part: Any, code: HostCode) -> dict[str, Any]:
 
 
 class Kind:
-    """Blocks with the same classes, settings and weight formats, under the same host code."""
+    """Blocks with the same classes, settings, widths and weight formats, under the same host code."""
 
-    def __init__(self, code: HostCode, foreign: bool) -> None:
+    def __init__(self, code: HostCode, settings: str, foreign: bool) -> None:
         self.code = code
         self.foreign = foreign  # whether fused code calls another pack's layer
         self.token = object()  # for a run's records, which must keep no class alive
-        self.proofs: dict[Hashable, Any] = {}  # by the form of the call
+        self.proofs = code.proofs.setdefault(settings, {})
         self.compiled: set[Hashable] = set()
 
 
@@ -113,6 +114,6 @@ class Inspector:
         settings = [_settings(part, code) for part in parts]
         # Each layer may have a closure of its own, over the same code.
         values = [{name: getattr(value, "__code__", value) for name, value in found.items()} for found in settings]
-        key = id(code), repr(values), *(vars(part).get("quant_format") for part in parts)
-        kind = self._kinds.setdefault(key, Kind(code, bool(called)))
+        key = id(code), repr(values), *(vars(part).get(name) for part in parts for name in _OF_WEIGHTS)
+        kind = self._kinds.setdefault(key, Kind(code, repr(values), bool(called)))
         return _Snapshot(kind, parts, settings, self._entry.name)

@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..patches.conv.vae import bind_vae
+from ..patches.recognise import describe_vae
 from .controls import controls
 from .status import bound_output, schema
 
@@ -24,4 +25,4 @@ class AMDKernelsVAE(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, **values: Any) -> io.NodeOutput:
         vae.throw_exception_if_invalid()
-        return bound_output(cls, bind_vae, vae, type(vae.first_stage_model).__name__, values)
+        return bound_output(cls, bind_vae, vae, describe_vae(vae), values)

@@ -20,3 +20,7 @@ def describe_model(model: Any) -> str:
 def describe_clip(clip: Any) -> str:
     encoder = clip.cond_stage_model
     return f"{getattr(encoder, 'clip_name', None) or type(encoder).__name__.rstrip('_')} ({_formats(encoder)})"
+
+
+def describe_vae(vae: Any) -> str:
+    return name_of(vae.first_stage_model) or type(vae.first_stage_model).__name__

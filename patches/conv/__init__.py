@@ -1,10 +1,10 @@
-"""ComfyUI's convolutions, the VAE and UNet blocks around them, and the memory that a VAE asks for."""
+"""ComfyUI's convolutions, a VAE's runs, and the memory that a VAE asks for."""
 
 from ..undo import Patches
 
 
 def install(patches: Patches) -> None:
-    from . import blocks, layers, memory, vae  # not above: the node must load even if ComfyUI has moved a model
+    from . import layers, memory, vae  # not above: the node must load even if these do not fit this ComfyUI
 
-    for module in (layers, blocks, vae, memory):
+    for module in (layers, vae, memory):
         module.install(patches)

@@ -51,7 +51,7 @@ def reaches_us(layer: nn.Module) -> bool:
 
 
 def convolve(layer: Callable[[Tensor], Tensor], x: Tensor, channels_last: bool = True, **fused: Any) -> Tensor:
-    """Computes a plain layer that `reaches_us`, with more of the op's arguments."""
+    """Computes a layer that a guard has admitted, with more of the op's arguments."""
     fused |= {"channels_last": channels_last, "miopen": _miopen_by_default(gpu_of(x.device))}
     if not isinstance(layer, nn.Conv2d):  # a causal layer's own `forward` pads and caches
         with holding(_fused, fused):

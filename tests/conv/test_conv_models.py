@@ -49,14 +49,16 @@ def flux(made):
 
 
 class TorchConvolutions(TorchDispatchMode):
-    """Notes whether cuDNN or MIOpen was allowed for each."""
+    """Notes whether cuDNN or MIOpen was allowed for each, outside the comparison on a stand-in."""
 
     def __init__(self):
         super().__init__()
         self.seen = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if "conv" in function.__name__:
+        from comfyui_amd_kernels.fusion.proof import proving
+
+        if "conv" in function.__name__ and not proving.get():
             self.seen.append(torch.backends.cudnn.enabled)
         return function(*args, **kwargs or {})
 
