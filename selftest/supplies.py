@@ -1,6 +1,6 @@
 """Points Triton at what it needs but would not find by itself. Nothing is downloaded or written."""
 
-import importlib
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -30,7 +30,7 @@ def supply() -> None:
     if torch.version.hip:
         # Triton 3.8 counts an NVIDIA card that this torch cannot use, and then refuses to choose.
         os.environ.setdefault("TRITON_DEFAULT_BACKEND", "amd")
-        _supply_header(include_dirs, "hip/hip_runtime.h", (sdk / "include" for sdk in _rocm_sdks()))
+        _supply_header(include_dirs, "hip/hip_runtime.h", _rocm_includes())
     if sys.platform == "win32" and "CC" not in os.environ:
         _supply_compiler()
 
@@ -46,9 +46,11 @@ def _supply_header(include_dirs: list[str], header: str, folders: Iterator[Path]
             return
 
 
-def _rocm_sdks() -> Iterator[Path]:
-    """The wheels that ROCm's torch depends on."""
-    return (Path(sysconfig.get_path("platlib"), name) for name in ("_rocm_sdk_core", "_rocm_sdk_devel"))
+def _rocm_includes() -> Iterator[Path]:
+    """Of the wheels that come with ROCm's torch. triton-windows 3.5 and 3.6 have no HIP headers of their own."""
+    for package in ("_rocm_sdk_core", "_rocm_sdk_devel"):
+        if spec := importlib.util.find_spec(package):
+            yield from (Path(folder, "include") for folder in spec.submodule_search_locations or ())
 
 
 def _python_includes() -> Iterator[Path]:
@@ -71,7 +73,8 @@ def _supply_compiler() -> None:
     """triton-windows prefers ROCm's clang-cl to its own TinyCC, even where clang-cl has nothing to work with."""
     build = importlib.import_module("triton.runtime.build")
     tcc = Path(build.__file__ or "").with_name("tcc") / "tcc.exe"
-    if not tcc.is_file() or not any((sdk / "lib/llvm/bin/clang-cl.exe").is_file() for sdk in _rocm_sdks()):
+    clang = Path(sysconfig.get_path("platlib"), "_rocm_sdk_core/lib/llvm/bin/clang-cl.exe")
+    if not (tcc.is_file() and clang.is_file()):
         return
     from triton.windows_utils import find_msvc, find_python, find_winsdk
 
