@@ -1,7 +1,8 @@
 """Which model and formats a .safetensors file holds, from its header. No weight is read."""
 
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,29 +10,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ..dispatch.table import usable_ops
 from ..display import BadInput
-from ..selftest.needs import LINEARS, diffusion_ops
+from ..formats.table import BY_QUANT_FORMAT
+from ..selftest.needs import diffusion_ops
 from ..selftest.supervisor import Check, Task
+from .safetensors_header import Entry, Header, read_header
 
 HEAD_SIZE = 128
 TOKENS = 2101
 LONGEST_MARKER = 4096
+PREFIX = "model.diffusion_model."
 
-_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bf16", "F16": "fp16", "F32": "fp32"}
-_OTHER_FILES = {
-    b"version https://git-lfs": "a git-lfs pointer, not the file itself: download it again",
-    b"<": "a web page, not a checkpoint: download it again",
-    b"GGUF": "a GGUF file, not safetensors",
-    b"PK\x03\x04": "a zip archive or a pickled checkpoint, not safetensors",
-}
-
-
-class Entry(NamedTuple):
-    dtype: str
-    shape: list[int]
+_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
+_FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+# The factors of a LoRA and its kin, in each trainer's spelling. A model's own layer may have "lora_" in its name too.
+_ADAPTER = re.compile(r"[._]lora(_linear_layer)?[._](up|down|mid|A|B)(\.|$)|\.(lokr|hada|oft)_")
 
 
 class Layer(NamedTuple):
@@ -61,14 +56,17 @@ class Checkpoint:
     rope: dict[str, Any] | None  # options for the builder of apply_rope's cases
     layers: Counter[Layer]
     convolutions: bool
+    unknown: Counter[str]  # layers that cannot be tested, by their format or by what is wrong with their marker
 
     def summary(self) -> dict[str, Any]:
         formats = Counter(layer.label for layer in self.layers.elements())
-        return {"file": self.file, "model": self.model, "formats": dict(formats.most_common())}
+        counts = {"formats": dict(formats.most_common()), "unknown": dict(self.unknown.most_common())}
+        return {"file": self.file, "model": self.model, **counts}
 
     def __str__(self) -> str:
-        formats = ", ".join(f"{count} in {label}" for label, count in self.summary()["formats"].items())
-        return f"{self.file}: {self.model}; linear layers: {formats or 'none'}"
+        summary = self.summary()
+        text = f"{self.file}: {self.model}; linear layers: {_listed(summary['formats']) or 'none'}"
+        return f"{text}; unknown and untested: {_listed(summary['unknown'])}" if self.unknown else text
 
     def tasks(self, dtype: torch.dtype) -> list[Task]:
         """Each op that the model calls, with the table's cases and then its own shapes."""
@@ -77,7 +75,7 @@ class Checkpoint:
             name = "{} and {} heads".format(*self.rope["heads"])
             shapes["apply_rope"] = [Check(name, 0, self.rope | {"rows": TOKENS})]
         for layer in self.layers:
-            if linear := LINEARS.get(layer.format.removesuffix(" unscaled")):
+            if linear := _linear_op(layer.format.removesuffix(" unscaled")):
                 shapes.setdefault(linear, []).extend(map(layer.check, (1, TOKENS)))
         ops = [op for op in usable_ops() if op.name in shapes or (self.convolutions and op.family == "conv")]
         if self.rope:
@@ -86,95 +84,102 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with path.open("rb"):  # for the system's own word on a missing file, a folder or a lack of permission
-            pass
-        with safe_open(path, "numpy") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            entries = {key: Entry(part.get_dtype(), part.get_shape()) for key, part in slices.items()}
-            layers = Counter(_layers(entries, _markers(file, entries)))
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror or error}") from None
-    except SafetensorError as error:
-        raise BadInput(f"{path}: {_diagnosis(path, error)}") from None
+    header = read_header(path)
+    entries = {key: entry for key, entry in header.entries.items() if not _ADAPTER.search(key)}
+    found = list(_layers(entries, _markers(header)))
+    layers = Counter(layer for layer in found if isinstance(layer, Layer))
+    unknown = Counter(layer for layer in found if isinstance(layer, str))
     convolutions = any(key.endswith(".weight") and len(entry.shape) > 3 for key, entry in entries.items())
-    checkpoint = Checkpoint(path.name, *_model(entries), layers, convolutions)
-    if any("lora_" in key for key in entries):
+    checkpoint = Checkpoint(path.name, *_model(entries), layers, convolutions, unknown)
+    if checkpoint.tasks(torch.float32):
+        return checkpoint
+    if len(entries) < len(header.entries):
         raise BadInput(f"{path}: a LoRA, not a model. Check the model that it is for.")
-    if not checkpoint.tasks(torch.float32):
-        raise BadInput(f"{path}: neither Krea2 nor Flux, and it has no layer in a format that our kernels take")
-    return checkpoint
+    others = f" (unknown and untested: {_listed(unknown)})" if unknown else ""
+    raise BadInput(f"{path}: neither Krea2 nor Flux, and it has no layer in a format that our kernels take{others}")
 
 
-def _diagnosis(path: Path, error: SafetensorError) -> str:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(64)
-        length = int.from_bytes(start[:8], "little")
-        if start[8:9] == b"{" and length < 2**27:
-            file.seek(8)
-            whole = 8 + length
-            with suppress(ValueError, TypeError, AttributeError, IndexError):
-                whole += max(entry.get("data_offsets", (0, 0))[1] for entry in json.loads(file.read(length)).values())
-            if size < whole:
-                return (
-                    f"cut off after {size:,} of {'at least ' * (size < 8 + length)}{whole:,} bytes: download it again"
-                )
-            return f"a damaged safetensors file, or one too new for this safetensors ({str(error)[:120]!r})"
-    start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    other = next((what for magic, what in _OTHER_FILES.items() if start.startswith(magic)), "not a safetensors file")
-    return other if size else "an empty file"
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} in {label}" for label, count in counts.items())
 
 
-def _markers(file: Any, entries: Mapping[str, Entry]) -> dict[str, Any]:
+def _linear_op(quant_format: str) -> str | None:
+    format = BY_QUANT_FORMAT.get(quant_format)
+    return None if format is None else format.int8_linear or format.float_linear
+
+
+def _markers(header: Header) -> dict[str, Any]:
     """Each quantized layer's settings: a few bytes of JSON, in the header or in a tensor of their own."""
     markers: dict[str, Any] = {}
+    for key, entry in header.entries.items():
+        name, _, last = key.rpartition(".")
+        if last == "comfy_quant":
+            markers[name] = None  # unless it can be read
+            if entry.end - entry.start <= LONGEST_MARKER:
+                with suppress(ValueError, RecursionError):
+                    markers[name] = json.loads(header.read(entry))
+    if "_quantization_metadata" in header.metadata:
+        try:
+            markers |= json.loads(header.metadata["_quantization_metadata"])["layers"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise BadInput(
+                f"{header.path}: its list of quantized layers is damaged, so ComfyUI cannot load it"
+            ) from None
+    return markers
+
+
+def _layers(entries: Mapping[str, Entry], markers: Mapping[str, Any]) -> Iterator[Layer | str]:
+    """Each linear layer, or for one that cannot be tested, what it is stored in."""
+    tensors: dict[str, dict[str, Entry]] = defaultdict(dict)
     for key, entry in entries.items():
-        if key.endswith(".comfy_quant") and entry.dtype == "U8" and sum(entry.shape) <= LONGEST_MARKER:
-            with suppress(ValueError):
-                markers[key.removesuffix(".comfy_quant")] = json.loads(file.get_tensor(key).tobytes())
-    with suppress(ValueError, KeyError, TypeError):
-        markers |= json.loads((file.metadata() or {})["_quantization_metadata"])["layers"]
-    return {name: marker for name, marker in markers.items() if isinstance(marker, dict)}
-
-
-def _layers(entries: Mapping[str, Entry], markers: Mapping[str, Any]) -> Iterator[Layer]:
-    for key, weight in entries.items():
-        name = key.removesuffix(".weight")
-        if name == key or len(weight.shape) != 2 or 0 in weight.shape or "embed_tokens" in name:
+        name, _, last = key.rpartition(".")
+        tensors[name][last] = entry
+    for name, own in tensors.items():
+        weight = own.get("weight")
+        if weight is None or len(weight.shape) != 2 or 0 in weight.shape or "embed_tokens" in name:
             continue
         # The header's list may name layers without the prefix that their tensors have.
-        marker = markers.get(name) or markers.get(name.removeprefix("model.diffusion_model."), {})
-        marker = (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
-        format = str(marker.get("format") or _unmarked_format(name, entries))
-        outputs, depth = weight.shape
-        form: dict[str, Any] = {}
-        if format == "int8_tensorwise":
-            form["convrot"] = bool(marker.get("convrot"))
-        elif format in ("nvfp4", "convrot_w4a4"):
-            depth *= 2
-        elif format == "asym_w4a8_int8" and (groups := entries.get(f"{name}.weight_s_rel")) and groups.shape:
-            columns = groups.shape[-1] * _size(marker, "group_size", 16) or 2 * depth
-            form, depth = {"bits": depth * 8 // columns}, columns
-        options = {"outputs": outputs, "depth": depth, "bias": f"{name}.bias" in entries, **form}
-        rotated = form.get("convrot") or format in ("convrot_w4a4", "asym_w4a8_int8")
-        yield Layer(format, tuple(options.items()), _size(marker, "convrot_groupsize", 256) if rotated else 0)
+        listed = name if name in markers else name.removeprefix(PREFIX)
+        yield _marked_layer(own, markers[listed]) if listed in markers else _unmarked_layer(own)
 
 
-def _size(marker: Mapping[str, Any], name: str, default: int) -> int:
-    return int(marker[name]) if str(marker.get(name)).isdecimal() else default
+def _marked_layer(tensors: Mapping[str, Entry], marker: Any) -> Layer | str:
+    weight = tensors["weight"]
+    if not isinstance(marker, dict):
+        return f"{weight.dtype} with an unreadable marker"
+    if not marker.get("format"):
+        return f"{weight.dtype} whose marker names no format"
+    name = str(marker["format"])
+    if name not in BY_QUANT_FORMAT:
+        return name if name.isprintable() else repr(name)
+    if _linear_op(name) not in {op.name for op in usable_ops()}:
+        return f"{name} (too new for this comfy-kitchen)"
+    settings = (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
+    shapes = {last: entry.shape for last, entry in tensors.items()}
+    depth, rotation, form = BY_QUANT_FORMAT[name].in_checkpoint(weight.shape[1], settings, shapes)
+    if rotation and depth % rotation:
+        return f"{name} whose ConvRot group does not divide its width"
+    return _layer(name, tensors, rotation, depth=depth, **form)
 
 
-def _unmarked_format(name: str, entries: Mapping[str, Entry]) -> str:
-    """The older scaled fp8 has a scale beside each weight."""
-    dtype = entries[f"{name}.weight"].dtype
-    scaled = f"{name}.scale_weight" in entries or f"{name}.weight_scale" in entries
-    return _DTYPES.get(dtype, dtype) + " unscaled" * (dtype.startswith("F8") and not scaled)
+def _unmarked_layer(tensors: Mapping[str, Entry]) -> Layer | str:
+    weight = tensors["weight"]
+    if weight.dtype in _FLOATS:
+        return _layer(_FLOATS[weight.dtype], tensors, 0, depth=weight.shape[1])
+    if weight.dtype not in _FP8:
+        return f"{weight.dtype} with no marker"
+    scaled = "scale_weight" in tensors or "weight_scale" in tensors  # as the older scaled fp8 has
+    return _layer(_FP8[weight.dtype] + ("" if scaled else " unscaled"), tensors, 0, depth=weight.shape[1])
+
+
+def _layer(format: str, tensors: Mapping[str, Entry], rotation: int, **options: Any) -> Layer:
+    options |= {"outputs": tensors["weight"].shape[0], "bias": "bias" in tensors}
+    return Layer(format, tuple(options.items()), rotation)
 
 
 def _model(entries: Mapping[str, Entry]) -> tuple[str, dict[str, Any] | None]:
     def heads(suffix: str) -> int:
-        found = (entry for key, entry in entries.items() if key.removeprefix("model.diffusion_model.") == suffix)
+        found = (entry for key, entry in entries.items() if key.removeprefix(PREFIX) == suffix)
         return next((max(entry.shape[0] // HEAD_SIZE, 1) for entry in found if entry.shape), 0)
 
     if heads("txtfusion.projector.weight"):

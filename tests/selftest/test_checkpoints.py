@@ -2,15 +2,21 @@
 
 import json
 import re
+import sys
+from contextlib import suppress
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError, deserialize
+from safetensors.torch import save, save_file
 
 from comfyui_amd_kernels.cli import main as cli
 from comfyui_amd_kernels.cli.checkpoint import read_checkpoint
+from comfyui_amd_kernels.cli.safetensors_header import read_header
 from comfyui_amd_kernels.dispatch.candidates import problem_of
+from comfyui_amd_kernels.display import BadInput
 from comfyui_amd_kernels.ops.sample import Sample
+from harness import Draw, seeds
 
 INT8 = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
 
@@ -44,15 +50,71 @@ def listed(prefix=""):
         (prefixed(krea2(marker=None)), listed("model.diffusion_model."), "int8_tensorwise ConvRot"),
         (krea2(torch.float8_e4m3fn, None, "scale_weight"), None, "float8_e4m3fn"),
         (krea2(torch.float8_e4m3fn, None, "bias"), None, "float8_e4m3fn unscaled"),
-        (krea2(marker={"format": "next_years"}), None, "next_years"),
-        (krea2(torch.bfloat16, [1]), {"_quantization_metadata": "{"}, "bf16"),
+        (krea2(torch.bfloat16, None), None, "bf16"),
     ],
 )
 def test_each_way_of_marking_a_format(tmp_path, weights, metadata, format):
     save_file(weights, path := tmp_path / "Modèle (1).SAFETENSORS", metadata)
     checkpoint = read_checkpoint(path)
-    assert checkpoint.summary() == {"file": path.name, "model": "Krea2", "formats": {format: 2, "fp32": 1}}
-    assert checkpoint.rope == {"heads": [2, 1]}
+    formats = {format: 2, "fp32": 1}
+    assert checkpoint.summary() == {"file": path.name, "model": "Krea2", "formats": formats, "unknown": {}}
+    assert checkpoint.rope == {"heads": [2, 1]} and "unknown" not in str(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("marker", "label"),
+    [
+        ({"format": "int8_blockwise"}, "int8_blockwise"),
+        ({"convrot": True}, "I8 whose marker names no format"),
+        ([1], "I8 with an unreadable marker"),
+        (None, "I8 with no marker"),
+        (INT8 | {"convrot_groupsize": 1024}, "int8_tensorwise whose ConvRot group does not divide its width"),
+    ],
+)
+def test_layers_that_cannot_be_tested_are_counted(tmp_path, marker, label):
+    save_file(krea2(marker=marker), path := tmp_path / "model.safetensors")
+    checkpoint = read_checkpoint(path)
+    assert checkpoint.unknown == checkpoint.summary()["unknown"] == {label: 2}
+    assert str(checkpoint).endswith(f"linear layers: 1 in fp32; unknown and untested: 2 in {label}")
+    assert not any(task.op.family == "linear" for task in checkpoint.tasks(torch.bfloat16))
+
+
+@pytest.mark.parametrize("key", ["blocks.0.adaln_lora_1.weight", "blocks.0.attn.wq.lora_down.weight"])
+def test_a_model_with_lora_in_a_key_is_still_a_model(tmp_path, key):
+    save_file(krea2() | {key: torch.zeros(4, 8)}, path := tmp_path / "model.safetensors")
+    assert read_checkpoint(path).summary()["formats"]["int8_tensorwise ConvRot"] == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space, and a sparse file")
+def test_a_file_larger_than_the_address_space_is_read(tmp_path):
+    import resource
+
+    size = 2**40
+    header = json.dumps({"fc.weight": {"dtype": "F8_E4M3", "shape": [2**20] * 2, "data_offsets": [0, size]}}).encode()
+    with (path := tmp_path / "huge.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (size // 2, limits[1]))
+    try:
+        assert read_checkpoint(path).summary()["formats"] == {"float8_e4m3fn unscaled": 1}
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        path.unlink()
+
+
+@seeds(40)
+def test_a_damaged_header_is_read_as_the_library_reads_it_or_refused(tmp_path, seed):
+    draw, content = Draw(seed), bytearray(save(krea2(), listed()))
+    for _ in range(draw.pick(0, 1, 1, 3)):
+        content[draw.random.randrange(8 + int.from_bytes(content[:8], "little"))] = draw.pick(*b'019-.e"[{},\0\xff')
+    (path := tmp_path / "model.safetensors").write_bytes(content)
+    with suppress(BadInput):
+        read_checkpoint(path)
+    with suppress(SafetensorError):
+        theirs = {key: (part["dtype"], part["shape"], part["data"]) for key, part in deserialize(bytes(content))}
+        header = read_header(path)
+        assert {key: (*entry[:2], header.read(entry)) for key, entry in header.entries.items()} == theirs
 
 
 @pytest.mark.parametrize("name", ["krea2", "flux"])
@@ -96,6 +158,11 @@ def saved(weights, change=lambda content: content):
         (saved(krea2(), lambda content: content[:50]), "cut off after 50 of at least"),
         (saved(krea2(), lambda content: content.replace(b"shape", b"shap\n")), "damaged"),
         (saved({"blocks.0.attn.wq.lora_down.weight": torch.zeros(4, 8)}), "LoRA"),
+        (saved({"lora_unet_conv.lora_up.weight": torch.zeros(4, 8, 1, 1)}), "LoRA"),
+        (saved({"fc.lora_A.weight": torch.zeros(4, 8, dtype=torch.float8_e4m3fn)}), "LoRA"),
+        (saved(krea2(), lambda content: content + b"\n"), "damaged"),
+        (lambda path: save_file(krea2(), path, {"_quantization_metadata": "{"}), "list of quantized layers"),
+        (saved({"fc.weight": torch.zeros(4, 8, dtype=torch.int8)}), "untested: 1 in I8 with no marker"),
         (saved({"fc.weight": torch.zeros(4, 8)}), "neither Krea2 nor Flux"),
     ],
 )
