@@ -31,7 +31,7 @@ from ..patches.undo import Patches
 from .host_code import Entry
 from .kind import Inspector, Kind
 from .proof import Arguments, Effect, Probe, Proof, compare, proving
-from .stand_ins import stand_in
+from .stand_ins import StandIn
 
 _PATCHES_OUTSIDE_BLOCKS = {"post_input"}
 
@@ -221,7 +221,7 @@ class Guard:
         if type(x) is not Tensor:
             args, kwargs = untagged(dict(enumerate(args))).values(), untagged(kwargs)  # type: ignore[arg-type]
         if self._writes and effects:
-            return self._fused(block, *args, **kwargs, in_place=all(effect.updated for effect in effects))
+            return self._fused(block, *args, **kwargs, in_place=all(effect.returned for effect in effects))
         return self._fused(block, *args, **kwargs)
 
     def _prepare(self, kind: Kind, block: Any, x: Tensor, call: Arguments, key: Any) -> tuple[Effect, ...]:
@@ -253,7 +253,7 @@ class Guard:
         return proof.effects if any(effect.updated for effect in proof.effects) else ()
 
     def _run_dry(self, block: Any, x: Tensor, call: Arguments) -> None:
-        twin = stand_in(block, Sample(x.device, x.dtype), self.fusion.calls, lambda *_: None, real=True)
+        twin = StandIn(Sample(x.device, x.dtype), self.fusion.calls, real=True).of(block)
         self._call(twin, x, call.args, call.kwargs)
 
     def _prove(self, block: Any, x: Tensor, call: Arguments, named: dict[str, Any]) -> Proof:
@@ -261,11 +261,11 @@ class Guard:
             return Proof()
 
         def run(side: Probe) -> None:
-            side.block = stand_in(block, Sample(x.device, x.dtype), self.fusion.calls, side.heard, real=False)
+            side.block = StandIn(Sample(x.device, x.dtype), self.fusion.calls, side.heard).of(block)
             try:
                 probe(side, **named)
             finally:
-                side.block = None
+                side.block = None  # it refers to the probe, and a cycle would keep the real call's tensors alive
 
         ours, stock = (Probe(x, forward, call, self.fusion.streams) for forward in (self._fused, self._stock))
         try:

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 import comfy.ops
+import torch
 from torch import Tensor
 
 from ..dispatch.decide import ours_leads
+from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
 from ..kernels.problems import Weight
 from ..patches.borrow import Borrowed, borrow, is_plain_linear
+from ..patches.context import no_fallback
 from .steps import Input, run_step
 
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
@@ -22,6 +25,8 @@ def _lent(linear: Any, rows: Input) -> Iterator[Borrowed | None]:
     """None for a layer that we cannot read, which is just called."""
     loan = borrow(linear, rows.like) if is_plain_linear(linear) else ""
     if isinstance(loan, str):
+        if loan and "quant_format" in vars(linear):
+            current_scope().served.setdefault(("quantized linear", "unfused"), loan)
         yield None
         return
     comfy.ops.run_every_op()
@@ -46,7 +51,11 @@ def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor]
 
 
 def _of_floats(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
-    return linear(rows.floats()) if borrowed is None else borrowed.linear(rows.floats())
+    x = rows.floats()
+    if borrowed is not None:
+        return borrowed.linear(x)
+    with no_fallback():
+        return linear(x)
 
 
 def project(linear: Any, rows: Input) -> Tensor:
@@ -55,14 +64,20 @@ def project(linear: Any, rows: Input) -> Tensor:
         return gemm() if gemm else _of_floats(linear, borrowed, rows)
 
 
-def add_gated(linear: Any, rows: Input, residual: Tensor, gate: Tensor, split: int = 0) -> Tensor:
-    """`residual + gate * linear(rows)`, in a new tensor. Nothing reads the rows after this."""
+def add_gated(
+    linear: Any, rows: Input, residual: Tensor, gate: Tensor, split: int = 0, out: Tensor | None = None
+) -> Tensor:
+    """`residual + gate * linear(rows)`, in `out` or a new tensor. Nothing reads the rows after this."""
     rows.last_use = True
     with _lent(linear, rows) as borrowed:
         if gemm := _fused_gemm(borrowed, rows):
-            return gemm(residual=residual, gate=gate, split=split)
+            y = gemm(residual=residual, gate=gate, split=split)
+            return y if out is None else out.copy_(y)
         y = _of_floats(linear, borrowed, rows)
-    return run_step("fused_rows", x=y, scale=gate, base=0.0, shift=residual, split=split, in_place=True)
+    if out is not None and not split:
+        return torch.addcmul(residual, y, gate, out=out)
+    y = run_step("fused_rows", x=y, scale=gate, base=0.0, shift=residual, split=split, in_place=True)
+    return y if out is None else out.copy_(y)
 
 
 def swiglu(gate: Any, up: Any, rows: Input) -> Tensor:

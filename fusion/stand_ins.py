@@ -2,16 +2,21 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..dispatch.scope import current_scope
 from ..ops.sample import Sample
+from ..patches.borrow import borrow, is_plain_linear
 from .kind import is_foreign, is_linear
 
 Listener = Callable[[Tensor], None]
+
+# What ComfyUI notes on a layer: LoRAs that it merges on each call or each transfer, and dynamic VRAM's handles.
+_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
+_LENDING = ("_v", "_prefetch")
 
 
 class _Linear(nn.Module):
@@ -36,12 +41,13 @@ class _Linear(nn.Module):
 class _LayerNorm(nn.LayerNorm):
     """For another pack's. Fused code takes this one for foreign too."""
 
-    def __init__(self, layer: Any, listener: Listener) -> None:
+    def __init__(self, layer: Any, listener: Listener | None) -> None:
         super().__init__(layer.normalized_shape, layer.eps, elementwise_affine=False)
         self._listener = listener
 
     def forward(self, input: Tensor) -> Tensor:
-        self._listener(input)
+        if self._listener:
+            self._listener(input)
         return super().forward(input)
 
 
@@ -53,8 +59,7 @@ def shallow_copy(module: Any, **attributes: Any) -> Any:
 
 
 def _is_patched_when_lent(layer: Any) -> bool:
-    patches = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
-    return any(map(vars(layer).get, patches))
+    return any(map(vars(layer).get, _PATCHES))
 
 
 def _random_like(parameter: Tensor, draw: Sample) -> Tensor:
@@ -65,38 +70,37 @@ def _random_like(parameter: Tensor, draw: Sample) -> Tensor:
     return draw.normal(*shape).mul_(shape[1:].numel() ** -0.5)
 
 
-def stand_in(
-    module: Any, draw: Sample, callable_kinds: tuple[type, ...], heard: Callable[[str, Tensor], None], real: bool
-) -> Any:
-    """The same classes and settings, with random weights. `heard` gets each input of another pack's layer.
+class StandIn(NamedTuple):
+    """Makes a copy of a block with the same classes and settings, and random weights."""
 
-    With `real`, the weights stay wherever using them changes nothing and calls no one.
-    """
+    draw: Sample
+    callable_kinds: tuple[type, ...]
+    heard: Callable[[str, Tensor], None] | None = None  # gets each input of another pack's layer
+    real: bool = False  # keeps the weights wherever using them changes nothing and calls no one
 
-    def make(part: Any, path: str) -> Any:
+    def of(self, part: Any, path: str = "") -> Any:
         if part is None:
             return None
-        listener = (lambda x: heard(path, x)) if path and is_foreign(part, callable_kinds) else None
-        keep = real and not listener and not _is_patched_when_lent(part)
-        children = {name: make(child, f"{path}.{name}") for name, child in part._modules.items()}
+        foreign = bool(path) and is_foreign(part, self.callable_kinds)
+        listener = partial(self.heard, path) if foreign and self.heard else None
+        keep = self.real and not foreign and not _is_patched_when_lent(part)
+        if is_linear(part):  # one that cannot be borrowed may reach another pack's kernel
+            keep = keep and is_plain_linear(part) and not isinstance(borrow(part, self.draw.normal(0)), str)
+            return part if keep else _Linear(part, self.draw, listener)
+        if foreign:
+            return _LayerNorm(part, listener)
+        children = {name: self.of(child, f"{path}.{name}") for name, child in part._modules.items()}
         if keep and children == part._modules:
             return part
-        if is_linear(part):
-            return _Linear(part, draw, listener)
-        if listener:
-            return _LayerNorm(part, listener)
         twin = shallow_copy(part, _modules=children, _forward_hooks={}, _forward_pre_hooks={})
         state = vars(twin)
         for name, value in vars(part).items():
-            if getattr(value, "__self__", None) is part:  # a method that is bound to the original
+            bound = getattr(value, "__self__", None) is part
+            if bound or (not keep and (name in _LENDING or name in _PATCHES)):
                 del state[name]
         if not keep:
-            for name in [name for name in state if name.startswith(("_v", "_prefetch")) or name.endswith("_function")]:
-                del state[name]
             state["_parameters"] = {
-                name: value if value is None else _random_like(value, draw) for name, value in part._parameters.items()
+                name: value if value is None else _random_like(value, self.draw)
+                for name, value in part._parameters.items()
             }
         return twin
-
-    with torch.no_grad():
-        return make(module, "")

@@ -54,18 +54,18 @@ class Heads:
     def __init__(self, like: Tensor, tokens: int, heads: int, kv_heads: int, channels: int, freqs: Tensor) -> None:
         if freqs is None or freqs.ndim != 6 or freqs.shape[2] != tokens:
             raise Declined("the call has no position for each token")
-        self.q = like.new_empty(len(like), tokens, heads, channels).transpose(1, 2)
-        self.k, self.v = like.new_empty(2, len(like), kv_heads, tokens, channels)
+        q = like.new_empty(len(like), tokens, heads, channels).transpose(1, 2)
+        self.qkv = [q, *like.new_empty(2, len(like), kv_heads, tokens, channels)]
         self._freqs = freqs
 
     def fill(
         self, qkv: Sequence[Tensor], gains: Sequence[Tensor], eps: float, gain_base: float = 0.0, start: int = 0
     ) -> None:
         """Norms and rotates [batch, tokens, width] projections into place, from the token `start` on."""
-        count = qkv[0].shape[1]
-        q, k, v = (by_head(x, self.q.shape[3]) for x in qkv)
-        whole = self._freqs, self.q, self.k, self.v
-        freqs, q_out, k_out, v_out = whole if count == self.q.shape[2] else (x.narrow(2, start, count) for x in whole)
+        count, (_, _, tokens, channels) = qkv[0].shape[1], self.qkv[0].shape
+        q, k, v = (by_head(x, channels) for x in qkv)
+        whole = self._freqs, *self.qkv
+        freqs, q_out, k_out, v_out = whole if count == tokens else (x.narrow(2, start, count) for x in whole)
         run_step(
             "fused_rope", q=q, k=k, v=v, freqs_cis=freqs, q_scale=gains[0], k_scale=gains[1], eps=eps,
             q_out=q_out, k_out=k_out, v_out=v_out, gain_base=gain_base,

@@ -70,11 +70,14 @@ def _finite(x: Tensor) -> Tensor:
     return x.nan_to_num_() if x.dtype == torch.float16 else x
 
 
-def _finish_stream(x: Tensor, mixed: Tensor, attn: Any, norm: Any, mlp: Any, modulations: Any) -> Tensor:
+def _finish_stream(
+    x: Tensor, mixed: Tensor, attn: Any, norm: Any, mlp: Any, modulations: Any, in_place: bool = False
+) -> Tensor:
     first, second = modulations
     up, activation, down = mlp
+    out = x if in_place else None
     x = add_gated(attn.proj, Input(mixed), x, first.gate)
-    return add_gated(down, _activated(activation, project(up, _normed(norm, x, second))), x, second.gate)
+    return add_gated(down, _activated(activation, project(up, _normed(norm, x, second))), x, second.gate, out=out)
 
 
 def _double_block(
@@ -88,6 +91,7 @@ def _double_block(
     modulation_dims_txt: Any = None,
     *,
     transformer_options: dict[str, Any] | None = None,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     options = transformer_options or {}
     require_none(attn_mask=attn_mask, modulation_dims_img=modulation_dims_img, modulation_dims_txt=modulation_dims_txt)
@@ -101,10 +105,10 @@ def _double_block(
         (txt, block.txt_attn, block.txt_norm1, txt_mods, 0),
     ):
         _fill(heads, attn.norm, project(attn.qkv, _normed(norm, x, modulation)), start)
-    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options, block)
-    del heads
-    img = _finish_stream(img, mixed[:, words:], block.img_attn, block.img_norm2, block.img_mlp, img_mods)
+    mixed = attend(math.optimized_attention, heads.qkv, options, block)
+    # The image goes last, so that nothing can fail once its stream has been overwritten.
     txt = _finish_stream(txt, mixed[:, :words], block.txt_attn, block.txt_norm2, block.txt_mlp, txt_mods)
+    img = _finish_stream(img, mixed[:, words:], block.img_attn, block.img_norm2, block.img_mlp, img_mods, in_place)
     return img, _finite(txt)
 
 
@@ -117,6 +121,7 @@ def _single_block(
     modulation_dims: Any = None,
     *,
     transformer_options: dict[str, Any] | None = None,
+    in_place: bool = False,
 ) -> Tensor:
     options = transformer_options or {}
     require_none(attn_mask=attn_mask, modulation_dims=modulation_dims)
@@ -124,10 +129,10 @@ def _single_block(
     projected = project(block.linear1, _normed(block.pre_norm, x, modulation))
     heads = _heads(block, x, x.shape[1], pe)
     _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])
-    mixed = attend(math.optimized_attention, heads.q, heads.k, heads.v, options, block)
+    mixed = attend(math.optimized_attention, heads.qkv, options, block)
     rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size :], lead=mixed)
-    del heads, projected, mixed
-    return _finite(add_gated(block.linear2, rows, x, modulation.gate))
+    del projected, mixed
+    return _finite(add_gated(block.linear2, rows, x, modulation.gate, out=x if in_place else None))
 
 
 def _small(probe: Probe, vec: Any) -> Any:

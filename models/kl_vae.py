@@ -61,10 +61,11 @@ def _decode(model: Any, z: Tensor, *, stock: Callable[..., Tensor]) -> Tensor:
 
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
-        guard, model = guards[WHOLE[way]], getattr(vae, f"{way}r", None)
+        guard = guards[WHOLE[way]]
+        model: Any = getattr(vae, f"{way}r", None)
         if type(model) is not guard.owner or len(shape) != 4:
             return None
-        return memory.Peak(model, guard, guards.values(), PEAKS[way] * model.ch)  # type: ignore[attr-defined]
+        return memory.Peak(model, guard, guards.values(), PEAKS[way] * model.ch)
 
     memory.add_estimate(patches, peak)
 

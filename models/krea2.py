@@ -1,8 +1,9 @@
 """Krea2's block. Its norms store their gains centred on zero."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import comfy.conds
 import comfy.model_base
 import comfy.model_management
 import torch
@@ -17,6 +18,7 @@ from ..fusion.steps import Heads, Input, shared_eps
 from ..kernels.gpu import gpu_of
 from ..kernels.problems import FLOATS
 from ..patches.attention import attend
+from ..patches.runs import run_state
 from ..patches.undo import Patches
 from . import Model
 
@@ -34,8 +36,7 @@ def _attention(attn: Any, x: Tensor, rows: Input, freqs: Tensor, options: dict[s
     heads = Heads(x, x.shape[1], attn.heads, attn.kvheads, attn.headdim, freqs)
     gains, eps = [_gain(norm, x) for norm in norms], shared_eps(*norms)
     heads.fill([project(linear, rows) for linear in (attn.wq, attn.wk, attn.wv)], gains, eps, gain_base=1.0)
-    mixed = attend(model.optimized_attention_masked, heads.q, heads.k, heads.v, options, attn)
-    del heads
+    mixed = attend(model.optimized_attention_masked, heads.qkv, options, attn)
     return Input(project(attn.gate, rows), activation="sigmoid", other=mixed)
 
 
@@ -72,13 +73,57 @@ def _probe(probe: Probe, x: Tensor, vec: Tensor, freqs: Tensor, timestep_zero_in
     )  # fmt: skip
 
 
+class _Upload(NamedTuple):
+    key: list[Any]
+    parts: list[Tensor]  # held, so that the addresses in the key stay theirs
+    tensor: Tensor
+    version: int
+
+
+class _Prompt(comfy.conds.CONDRegular):
+    """Krea2's prompt takes 120 KB a token, which stock copies on the CPU and then uploads, in every step.
+
+    The run keeps the latest upload, and only that: it is the tensor that stock holds throughout a step.
+    """
+
+    def __init__(self, cond: Tensor, place: tuple[torch.device, torch.dtype], state: dict[str, Any]) -> None:
+        self.cond, self._place, self._state = cond, place, state
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return comfy.conds.CONDRegular(self.cond.clone())
+
+    def _copy_with(self, cond: Tensor) -> "_Prompt":
+        return _Prompt(cond, self._place, self._state)
+
+    def process_cond(self, batch_size: int, **kwargs: Any) -> Any:
+        if len(self.cond) == 1:  # a view, so that the next step finds the same memory
+            return self._copy_with(self.cond.expand(batch_size, -1, -1))
+        return super().process_cond(batch_size, **kwargs)
+
+    def concat(self, others: list[Any]) -> Tensor:
+        parts = [self.cond, *(other.cond for other in others)]
+        if run_state() is not self._state:  # another GPU's thread, or a later run
+            return torch.cat(parts)
+        key = [(part.data_ptr(), part.shape, part.stride()) for part in parts]
+        kept = self._state.pop("prompt", None)
+        # Stock makes a new copy for each step, so another pack may feel free to write to it.
+        if kept is None or kept.key != key or kept.tensor._version != kept.version:
+            del kept
+            with torch.inference_mode(False):  # or it would not count its versions
+                tensor = comfy.model_management.cast_to_device(torch.cat(parts), *self._place)
+            kept = _Upload(key, parts, tensor, tensor._version)
+        self._state["prompt"] = kept
+        return kept.tensor
+
+
 def _conditions(original: Callable[..., Any], base: Any, **kwargs: Any) -> Any:
-    """Krea2's prompt takes 120 KB a token, which stock copies on the CPU and then uploads, in every step."""
-    prompt, device, setting = kwargs.get("cross_attn"), kwargs.get("device"), current_scope().setting
+    conditions, device, state = original(base, **kwargs), kwargs.get("device"), run_state()
+    prompt, setting = conditions.get("c_crossattn"), current_scope().setting
     fusing = setting.enabled and setting.kernel_for("fusion") != "eager"
-    if fusing and type(prompt) is torch.Tensor and isinstance(device, torch.device) and gpu_of(device):
-        kwargs["cross_attn"] = prompt.to(device).to(base.get_dtype_inference())
-    return original(base, **kwargs)
+    known = type(prompt) is comfy.conds.CONDRegular and type(prompt.cond) is Tensor and prompt.cond.ndim == 3
+    if fusing and known and state is not None and isinstance(device, torch.device) and gpu_of(device):
+        conditions["c_crossattn"] = _Prompt(prompt.cond, (device, base.get_dtype_inference()), state)
+    return conditions
 
 
 def _install(patches: Patches, guards: Any) -> None:

@@ -27,4 +27,4 @@ class AMDKernelsCLIP(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, **values: Any) -> io.NodeOutput:
-        return bound_output(cls, bind_clip, clip, describe_clip(clip), values)
+        return bound_output(cls, bind_clip, clip, describe_clip, values)

@@ -26,4 +26,4 @@ class AMDKernelsModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **values: Any) -> io.NodeOutput:
-        return bound_output(cls, bind_model, model, describe_model(model), values)
+        return bound_output(cls, bind_model, model, describe_model, values)

@@ -26,13 +26,19 @@ def schema(**fields: Any) -> io.Schema:
 
 
 def bound_output(
-    node: type[io.ComfyNode], bind: Callable[[Any, Binding], Any], target: Any, name: str, values: Mapping[str, Any]
+    node: type[io.ComfyNode],
+    bind: Callable[[Any, Binding], Any],
+    target: Any,
+    describe: Callable[[Any], str],
+    values: Mapping[str, Any],
 ) -> io.NodeOutput:
     """The body of every node: `bind(target, binding)`, recorded under a key that the browser gets.
 
     A node's id would not do as the key: workflows share ids, and ComfyUI may cache several outputs of one node.
     """
-    binding, key = Binding(setting_of(values), name), uuid.uuid4().hex
+    if target is None:  # a checkpoint lacks that part: the node that needs it has the better message
+        return io.NodeOutput(None)
+    binding, key = Binding(setting_of(values), describe(target)), uuid.uuid4().hex
     bound = bind(target, binding)
     _records[key] = getattr(node.hidden, "unique_id", None), binding  # None when a script calls the node
     if len(_records) > MOST_RECORDS:

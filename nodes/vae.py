@@ -24,5 +24,4 @@ class AMDKernelsVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **values: Any) -> io.NodeOutput:
-        vae.throw_exception_if_invalid()
-        return bound_output(cls, bind_vae, vae, describe_vae(vae), values)
+        return bound_output(cls, bind_vae, vae, describe_vae, values)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import comfy.model_base
 import comfy.model_management
@@ -16,7 +15,8 @@ from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
 from .context import no_fallback
-from .origin import is_compiled, is_stock
+from .origin import is_compiled, is_stock, submodules
+from .runs import run_state
 from .undo import Patches
 
 OVERRIDE = "optimized_attention_override"
@@ -24,8 +24,6 @@ OVERRIDE = "optimized_attention_override"
 # What the self-test's eager stands for. Any other kernel is one that the user went out to get.
 _TIMED = {"attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic"}
 _HARMLESS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "low_precision_attention"}
-
-_chooses_for_itself: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def _sdpa_is_torchs() -> bool:
@@ -100,9 +98,14 @@ def has_foreign_override(options: dict[str, Any]) -> bool:
     return options.get(OVERRIDE, override) is not override
 
 
-def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], owner: Any) -> Tensor:
-    """For a fused block: [batch, heads, tokens, channels] to [batch, tokens, width], repeating k and v only for a
-    kernel that cannot share them. On newer ComfyUI, the module that is their `owner` may name a kernel."""
+def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any], owner: Any) -> Tensor:
+    """For a fused block: [batch, heads, tokens, channels] to [batch, tokens, width].
+
+    k and v are repeated only for a kernel that cannot share them, and `qkv` is emptied so that the originals are then
+    freed. On newer ComfyUI, the module that is their `owner` may name a kernel.
+    """
+    q, k, v = qkv
+    qkv.clear()
     if options.get(OVERRIDE) is override and _may_replace(host) and (out := _ours(q, k, v)) is not None:
         return _by_token(out)
     if current_scope().withheld is not None:
@@ -133,10 +136,11 @@ def attend(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: d
 
 def _names_its_own_kernel(model: Any) -> bool:
     """On newer ComfyUI a checkpoint can, and any override would displace that choice."""
-    if model not in _chooses_for_itself:
-        choices = (module for module in model.modules() if type(module).__name__ == "ComfyAttention")
-        _chooses_for_itself[model] = any(getattr(choice, "function", None) for choice in choices)
-    return _chooses_for_itself[model]
+    state, key = run_state(), f"attention of {id(model)}"
+    state = {} if state is None else state
+    if key not in state:
+        state[key] = [module for module in submodules(model) if type(module).__name__ == "ComfyAttention"]
+    return any(choice.function for choice in state[key])
 
 
 def _apply_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

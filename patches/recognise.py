@@ -23,4 +23,6 @@ def describe_clip(clip: Any) -> str:
 
 
 def describe_vae(vae: Any) -> str:
+    if vae.first_stage_model is None:
+        return "No VAE"
     return name_of(vae.first_stage_model) or type(vae.first_stage_model).__name__

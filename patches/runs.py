@@ -6,17 +6,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import comfy.model_patcher
 import comfy.samplers
 import comfy.sd
 from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
-from ..dispatch.scope import Scope, Setting, renew_ambient_scope
+from ..dispatch.scope import Scope, Setting, current_scope, renew_ambient_scope
 from .undo import Patches
 
 KEY = "amd_kernels"
 
-_running: ContextVar[bool] = ContextVar("amd_kernels_running", default=False)
+_state: ContextVar[dict[str, Any] | None] = ContextVar("amd_kernels_run_state", default=None)
 
 
 class Binding:
@@ -26,6 +27,10 @@ class Binding:
         self.setting, self.model = setting, model
         self.scope = Scope(setting)  # of the latest run
         self.prompt: str | None = None  # that the latest run was part of
+
+    def __deepcopy__(self, memo: Any) -> "Binding":
+        """Other packs copy a model's options, and our wrappers with them. The copy is still this node's."""
+        return self
 
     def renew_scope(self) -> None:
         """The runs of one prompt add to one record of what served them, as when a CLIP generates and then encodes."""
@@ -49,9 +54,10 @@ class Binding:
 @contextmanager
 def begin_run(binding: Binding | None) -> Iterator[None]:
     """Under a node, a run has a scope of its own. Under none, the outermost run renews the ambient scope."""
-    if not _running.get():
+    if _state.get() is None:
         renew_ambient_scope()
-    token = _running.set(True)
+    state: dict[str, Any] = {}
+    token = _state.set(state)
     try:
         if binding is None:
             yield
@@ -60,7 +66,13 @@ def begin_run(binding: Binding | None) -> Iterator[None]:
             with binding.scope.active():
                 yield
     finally:
-        _running.reset(token)
+        state.clear()
+        _state.reset(token)
+
+
+def run_state() -> dict[str, Any] | None:
+    """A place for tensors that must not outlast the current run, however it ends. None outside a run."""
+    return _state.get()
 
 
 def _merges_with(setting: Setting) -> str:
@@ -105,7 +117,17 @@ def _use_clip(original: Callable[..., Any], clip: Any, *args: Any, **kwargs: Any
         return original(clip, *args, **kwargs)
 
 
+def _merge(original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """A node's model may be loaded or saved outside its own run, and the merged weights then stay for that run."""
+    binding = getattr(patcher, "attachments", {}).get(KEY)
+    if binding is None or binding.setting == current_scope().setting:
+        return original(patcher, *args, **kwargs)
+    with binding.scope.active():
+        return original(patcher, *args, **kwargs)
+
+
 def install(patches: Patches) -> None:
+    patches.wrap(comfy.model_patcher.ModelPatcher, "patch_weight_to_device", _merge)
     patches.wrap(comfy.samplers.CFGGuider, "sample", _sample)
     for name in ("encode_from_tokens", "encode_from_tokens_scheduled", "generate"):
         patches.wrap(comfy.sd.CLIP, name, _use_clip)

@@ -30,6 +30,12 @@ def weights(build: Any, device: Any) -> Weights:
     return {name: w - w.mean() + 1 if name.endswith("weight") and w.ndim == 1 else w for name, w in drawn.items()}
 
 
+def network(build: Any, device: Any) -> nn.Module:
+    model: nn.Module = build().eval().to(device)
+    model.load_state_dict(weights(build, device))
+    return model
+
+
 def vae_weights(name: str, device: Any = "cpu", width: int = 0) -> Weights:
     """Of "krea2", which is Wan 2.1's, "flux" or "sdxl"."""
 

@@ -4,6 +4,7 @@ The patch sits below a layer's `forward`, so casting, offloading, LoRAs, causal 
 A result is laid out as torch would lay it out, unless the caller is known to take channels last.
 """
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
@@ -14,6 +15,7 @@ import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...dispatch.backend import takes
 from ...dispatch.decide import decision_for, run
@@ -46,13 +48,14 @@ def is_inference(x: Tensor) -> bool:
 
 def reaches_us(layer: nn.Module) -> bool:
     """Whether the layer's convolution is the plain one, with no other pack's code above or below ours."""
-    base = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Conv3d
-    return is_stock(layer._conv_forward) and is_stock(base._conv_forward) and not isinstance(layer.padding, str)
+    base, function = (nn.Conv2d, functional.conv2d) if isinstance(layer, nn.Conv2d) else (nn.Conv3d, functional.conv3d)
+    stock = is_stock(layer._conv_forward) and is_stock(base._conv_forward) and is_stock(function)
+    return stock and not isinstance(layer.padding, str)
 
 
 def convolve(layer: Callable[[Tensor], Tensor], x: Tensor, channels_last: bool = True, **fused: Any) -> Tensor:
     """Computes a layer that a guard has admitted, with more of the op's arguments."""
-    fused |= {"channels_last": channels_last, "miopen": _miopen_by_default(gpu_of(x.device))}
+    fused |= {"channels_last": channels_last, "miopen": _miopen_is_on(gpu_of(x.device))}
     if not isinstance(layer, nn.Conv2d):  # a causal layer's own `forward` pads and caches
         with holding(_fused, fused):
             return layer(x)
@@ -67,6 +70,16 @@ def _miopen_by_default(gpu: Gpu | None) -> bool:
     return gpu is not None and any(name in gpu.arch for name in older)
 
 
+def _miopen_is_on(gpu: Gpu | None) -> bool:
+    """As ComfyUI decides it, whatever another pack has done to torch's flag since."""
+    return _asked_for_miopen() or _miopen_by_default(gpu)
+
+
+@cache
+def _asked_for_miopen() -> bool:
+    return os.environ.get("COMFYUI_ENABLE_MIOPEN") == "1"
+
+
 def stays_with_miopen(x: Tensor) -> bool:
     """Where stock uses MIOpen, `auto` leaves it be: the self-test may not time it, so ours might be the slower."""
     by_default = _miopen_by_default(gpu_of(x.device))
@@ -76,7 +89,7 @@ def stays_with_miopen(x: Tensor) -> bool:
 def _call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, autopad: str | None = None) -> Call:
     padding = tuple(zip(layer.padding, layer.padding, strict=True))
     if layer.padding_mode != "zeros":
-        x = nn.functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        x = functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
         padding = ((0, 0),) * len(padding)
     return {
         "x": x, "weight": weight[:, :, -x.shape[2] :] if autopad else weight, "bias": bias, "stride": layer.stride,
@@ -91,7 +104,7 @@ def _conv_forward(
     if torch.compiler.is_compiling() or not args or not takes({"x": args[0]}):
         return original(layer, *args, **kwargs)
     x, fused = args[0], _fused.get()
-    miopen = _miopen_by_default(gpu_of(x.device))
+    miopen = _miopen_is_on(gpu_of(x.device))
     known = len(args) == 3 and kwargs in ({}, {"autopad": None}, {"autopad": "causal_zero"})
     if (
         known
@@ -112,5 +125,6 @@ def _conv_forward(
 
 
 def install(patches: Patches) -> None:
+    _asked_for_miopen.cache_clear()
     for layer, base in ((Conv2d, nn.Conv2d), (Conv3d, nn.Conv3d)):
         patches.wrap(layer, "_conv_forward", partial(_conv_forward, None if "_conv_forward" in vars(layer) else base))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from host.helpers import Allocations
 from host.server import Graph
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -132,17 +133,9 @@ def test_flux_decodes(flux):
     assert_all_ours(lambda: flux.decode(normal(1, 16, 2, 2)), *served)
 
 
-def test_a_small_sdxl_vae_encodes(made):
-    from comfy.ldm.models.autoencoder import AutoencoderKL
-
-    def build():
-        return AutoencoderKL(
-            ddconfig=made.KL | {"ch": 32, "ch_mult": [1, 2], "num_res_blocks": 1, "z_channels": 4}, embed_dim=4
-        )
-
-    model = build().eval().to(DEVICE)
-    model.load_state_dict(made.weights(build, DEVICE))
-    got, _ = assert_all_ours(lambda: model.encode(normal(1, 3, 6, 8)), "VAE block")
+@pytest.mark.every_pair
+def test_a_small_sdxl_vae_encodes(small_kl):
+    got, _ = assert_all_ours(lambda: small_kl.encode(normal(1, 3, 6, 8)), "VAE block", "VAE downsampling")
     assert got.is_contiguous()
 
 
@@ -159,6 +152,7 @@ def test_a_full_size_vae_whole_and_in_tiles(made, name):
     assert compiled() == before
 
 
+@pytest.mark.every_pair
 def test_a_unet_matches_and_its_blocks_keep_stocks_layout(made):
     unet, layouts = made.unet(DEVICE, torch.float32, **TINY_UNET), []
 
@@ -170,6 +164,87 @@ def test_a_unet_matches_and_its_blocks_keep_stocks_layout(made):
     options = {"patches": {"input_block_patch": [patch]}}
     assert_all_ours(lambda: unet(*inputs, transformer_options=options), "UNet block", "UNet upsampling")
     assert layouts and all(layouts)
+
+
+@pytest.fixture
+def small_kl(made):
+    from comfy.ldm.models.autoencoder import AutoencoderKL
+
+    config = made.KL | {"ch": 32, "ch_mult": [1, 1], "num_res_blocks": 1, "z_channels": 4}
+    return made.network(lambda: AutoencoderKL(ddconfig=config, embed_dim=4), DEVICE)
+
+
+@pytest.fixture
+def small_wan(made):
+    """Its blocks keep their width, and one of them resamples in time."""
+    from comfy.ldm.wan.vae import WanVAE
+
+    return made.network(lambda: WanVAE(8, 2, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[True]), DEVICE)
+
+
+def reasons(scope):
+    return {reason for (_, how), reason in scope.served.items() if how == "stock"}
+
+
+@pytest.mark.every_pair
+@pytest.mark.parametrize("in_strips", [False, True])
+def test_flux2s_vae_on_a_newer_comfyui(small_kl, monkeypatch, in_strips):
+    from host import newer
+
+    newer.flux2_vae(monkeypatch, small_kl.decoder, in_strips)
+    latent = normal(1, 4, 2, 2)
+    if not in_strips:
+        assert_all_ours(lambda: small_kl.decode(latent), "VAE decoder", "VAE block", "VAE upsampling")
+        return
+    want = small_kl.decode(latent)
+    with pack() as scope:
+        assert_close(small_kl.decode(latent), want)
+    assert reasons(scope) == {"ComfyUI runs it in strips, in less memory"}
+
+
+@pytest.mark.every_pair
+@pytest.mark.parametrize(("frames", "strip_elements"), [(5, 2**24), (1, 8 * 4 * 4)])
+def test_wans_vae_on_a_newer_comfyui(small_wan, monkeypatch, frames, strip_elements):
+    from host import newer
+
+    newer.wan_vae(monkeypatch, strip_elements)
+    video = normal(1, 3, frames, 8, 4)
+    want = small_wan.encode(video)
+    with pack() as scope:
+        assert_close(small_wan.encode(video), want)
+    assert not scope.torch_convolutions
+    assert {("Wan VAE block", "fused"), ("Wan VAE resampling", "fused")} <= scope.served.keys()
+    assert reasons(scope) == ({"ComfyUI runs it in strips, in less memory"} if frames == 1 else set())
+
+
+@pytest.mark.every_pair
+def test_a_function_that_is_replaced_between_runs_is_noticed(small_kl, monkeypatch):
+    from comfy.ldm.modules.diffusionmodules import model as kl
+
+    block, x = small_kl.decoder.up[1].upsample, normal(1, 32, 2, 3)
+    with pack():
+        before = block(x)
+        monkeypatch.setattr(kl, "interpolate_up", lambda x, scale_factor: x.tile(2, 2))
+        with Scope(Setting(kernel="triton")).active() as scope:
+            after = block(x)
+    assert_close(after, block(x))
+    assert not torch.allclose(before, after) and "interpolate_up" in scope.served["VAE upsampling", "stock"]
+
+
+def test_a_whole_vae_compiles_together_and_once(small_wan, launches, compiled_ahead):
+    video = normal(1, 3, 1, 4, 4)
+    assert_all_ours(lambda: (small_wan.encode(video), small_wan.encode(video))[1], "Wan VAE encoder")
+    (together,) = compiled_ahead
+    assert {launch.variant for launch in launches} == together
+
+
+def test_a_blocks_first_call_takes_less_memory_than_stocks(small_wan, no_launches):
+    block, x = small_wan.encoder.downsamples[0], normal(1, 8, 1, 64, 64)
+    with pack() as scope, Allocations() as ours:
+        block(x)
+    with Allocations() as stock:
+        block(x)
+    assert ("Wan VAE block", "fused") in scope.served and ours.peak < stock.peak and not ours.live
 
 
 def test_two_branches_of_one_vae_keep_their_own_settings(wan, launches):
@@ -218,6 +293,7 @@ def _rebuild(block, monkeypatch):
     block.residual[4] = torch.nn.Identity()
 
 
+@pytest.mark.every_pair
 @pytest.mark.parametrize(
     "alter", [_hook, _wrap, _seamless, _patch_a_class, _patch_torchs_convolution, _rescale, _rebuild]
 )
@@ -277,11 +353,16 @@ def test_torch_compile_traces_the_stock_blocks(wan, launches):
     assert not launches
 
 
-@pytest.mark.parametrize(("arch", "miopen"), [("gfx1103", False), ("gfx1201", False), ("gfx1030", True)])
-def test_a_declined_convolution_gets_miopen_only_where_comfyui_leaves_it_on(conv, arch, miopen, monkeypatch):
+@pytest.mark.every_pair
+@pytest.mark.parametrize(
+    ("arch", "asked", "miopen"),
+    [("gfx1103", "0", False), ("gfx1201", "0", False), ("gfx1201", "1", True), ("gfx1030", "0", True)],
+)
+def test_a_declined_convolution_gets_miopen_only_where_comfyui_leaves_it_on(conv, arch, asked, miopen, monkeypatch):
     from comfyui_amd_kernels.kernels.gpu import Gpu
     from comfyui_amd_kernels.patches.conv import layers
 
+    monkeypatch.setenv("COMFYUI_ENABLE_MIOPEN", asked)
     conv.groups, conv.weight.data = 4, conv.weight[:, :1]
     with pack() as scope, monkeypatch.context() as patch:
         patch.setattr(layers, "gpu_of", lambda device: Gpu.named(device, arch))
@@ -324,6 +405,7 @@ def test_no_case_of_the_self_test_can_start_miopen(monkeypatch):
     assert watch.seen == [False] * len(calls)
 
 
+@pytest.mark.every_pair
 def test_the_estimate_drops_only_while_the_model_is_plain(flux):
     def told():
         return flux.memory_used_decode((1, 16, 128, 128), torch.float32)

@@ -43,3 +43,50 @@ def paths(served):
     """The blocks that ran fused, and the reasons of those that did not."""
     fused = {op for op, implementation in served if implementation == "fused"}
     return fused, {reason for (_, implementation), reason in served.items() if implementation == "stock"}
+
+
+def build(comfyui, device, kind, dtype=torch.float32, flux2=False, seed=0, tokens=21):
+    """A block, and a maker of its arguments."""
+    from comfy.ldm.flux import layers
+    from comfy.ldm.krea2 import model
+
+    torch.manual_seed(seed)
+    options = {"operations": comfyui.ops.disable_weight_init}
+    if flux2:
+        options |= {"modulation": False, "mlp_silu_act": True}
+    block = {
+        "krea2": lambda: model.SingleStreamBlock(256, 4, 2, kvheads=2, **options),
+        "double": lambda: layers.DoubleStreamBlock(256, 4, 2.0, qkv_bias=not flux2, proj_bias=not flux2, **options),
+        "single": lambda: layers.SingleStreamBlock(256, 4, 2.0, bias=not flux2, **options),
+    }[kind]()
+    for parameter in block.parameters():
+        parameter.data = torch.randn(parameter.shape) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.7)
+    block.to(device, dtype)
+
+    def random(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    def modulation():
+        return layers.ModulationOut(*random(2, 1, 768).chunk(3, -1))
+
+    x = random(2, tokens, 256)
+    pe = layers.EmbedND(64, 1000, [64])(torch.arange(float(tokens), device=device).expand(2, tokens)[..., None])
+    if kind == "krea2":
+        vec = random(2, 1, 6 * 256)
+        return block, lambda: {"x": x.clone(), "vec": vec, "freqs": pe}
+    if kind == "single":
+        vec = modulation() if flux2 else random(2, 256)
+        return block, lambda: {"x": x.clone(), "vec": vec, "pe": pe}
+    vec = [(modulation(), modulation()) for _ in range(2)] if flux2 else random(2, 256)
+    return block, lambda: {"img": x[:, 5:].clone(), "txt": x[:, :5].clone(), "vec": vec, "pe": pe}
+
+
+def joined(result):
+    return torch.cat(result, 1) if isinstance(result, tuple) else result
+
+
+def assert_left_alone(block, arguments, why):
+    ours, served = call(block, OURS, arguments)
+    fused, (reason,) = paths(served)
+    assert not fused and why in reason
+    assert difference(joined(ours), joined(call(block, OFF, arguments)[0])) < 1e-5

@@ -1,54 +1,13 @@
 """Single blocks: 16-bit streams, Flux.2, and hosts that are not what we restated."""
 
-from types import FunctionType
-
 import pytest
 import torch
-from fusing import OFF, OURS, call, difference, paths
+from fusing import OFF, OURS, assert_left_alone, build, call, difference, joined, paths
+from host.helpers import written_in
 
 from comfyui_amd_kernels.dispatch.scope import Scope
 
-pytestmark = pytest.mark.usefixtures("installed")
-
-
-def build(comfyui, device, kind, dtype=torch.float32, flux2=False, seed=0):
-    """A block, and a maker of its arguments."""
-    from comfy.ldm.flux import layers
-    from comfy.ldm.krea2.model import SingleStreamBlock
-
-    torch.manual_seed(seed)
-    options = {"operations": comfyui.ops.disable_weight_init}
-    if flux2:
-        options |= {"modulation": False, "mlp_silu_act": True}
-    block = {
-        "krea2": lambda: SingleStreamBlock(256, 4, 2, kvheads=2, **options),
-        "double": lambda: layers.DoubleStreamBlock(256, 4, 2.0, qkv_bias=not flux2, proj_bias=not flux2, **options),
-        "single": lambda: layers.SingleStreamBlock(256, 4, 2.0, bias=not flux2, **options),
-    }[kind]()
-    for parameter in block.parameters():
-        parameter.data = torch.randn(parameter.shape) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.7)
-    block.to(device, dtype)
-
-    def random(*shape):
-        return torch.randn(shape).to(device, dtype)
-
-    def modulation():
-        return layers.ModulationOut(*random(2, 1, 768).chunk(3, -1))
-
-    x = random(2, 21, 256)
-    pe = layers.EmbedND(64, 1000, [64])(torch.arange(21.0, device=device).expand(2, 21)[..., None])
-    if kind == "krea2":
-        vec = random(2, 1, 6 * 256)
-        return block, lambda: {"x": x.clone(), "vec": vec, "freqs": pe}
-    if kind == "single":
-        vec = modulation() if flux2 else random(2, 256)
-        return block, lambda: {"x": x.clone(), "vec": vec, "pe": pe}
-    vec = [(modulation(), modulation()) for _ in range(2)] if flux2 else random(2, 256)
-    return block, lambda: {"img": x[:, 5:].clone(), "txt": x[:, :5].clone(), "vec": vec, "pe": pe}
-
-
-def joined(result):
-    return torch.cat(result, 1) if isinstance(result, tuple) else result
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -70,18 +29,6 @@ def test_a_fused_block_leaves_its_input_alone(comfyui, device):
     shared = arguments()
     call(block, OURS, lambda: shared)
     assert torch.equal(shared["x"], arguments()["x"])
-
-
-def assert_left_alone(block, arguments, why):
-    ours, served = call(block, OURS, arguments)
-    fused, (reason,) = paths(served)
-    assert not fused and why in reason
-    assert difference(joined(ours), joined(call(block, OFF, arguments)[0])) < 1e-5
-
-
-def written_in(module, function):
-    """The function as if the module's file held it."""
-    return FunctionType(function.__code__.replace(co_filename=module.__file__), vars(module))
 
 
 def test_a_release_that_computes_something_else_is_noticed(comfyui, device, monkeypatch):

@@ -5,13 +5,15 @@ import importlib
 import pytest
 
 import comfyui_amd_kernels
+from comfyui_amd_kernels.dispatch import ahead
 from comfyui_amd_kernels.kernels.gpu import gpu_of
+from comfyui_amd_kernels.kernels.plan import Launch
 from comfyui_amd_kernels.testbed.comfyui import NOT_FOUND, find_comfyui, import_comfyui
 
 from .server import Server
 from .testing_nodes import widen_tiles
 
-__all__ = ["comfyui", "installed", "server", "tiny"]
+__all__ = ["comfyui", "compiled_ahead", "installed", "no_launches", "server", "tiny"]
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +46,18 @@ def server(comfyui, tmp_path_factory):
     """One server with the pack, for every test that leaves it as it was."""
     with Server(tmp_path_factory.mktemp("server")) as server:
         yield server
+
+
+@pytest.fixture
+def compiled_ahead(monkeypatch):
+    """Dry runs happen in the interpreter too. Gives, for each, the variants that it found to compile."""
+    found = []
+    monkeypatch.setattr(ahead, "INTERPRETED", False)
+    monkeypatch.setattr(ahead, "compile_together", lambda launches: found.append({x.variant for x in launches}))
+    return found
+
+
+@pytest.fixture
+def no_launches(monkeypatch):
+    """For counting memory. A launch allocates nothing, but the interpreter's does, and is slow at a telling size."""
+    monkeypatch.setattr(Launch, "__call__", lambda *_: None)

@@ -30,7 +30,7 @@ def everything_of_comfyui():
 
 @pytest.mark.every_pair
 def test_uninstall_undoes_everything(comfyui, caplog):
-    from comfyui_amd_kernels import patches
+    from comfyui_amd_kernels import models, patches
 
     comfyui_amd_kernels.install()  # imports whatever the patches need
     comfyui_amd_kernels.uninstall()
@@ -40,7 +40,7 @@ def test_uninstall_undoes_everything(comfyui, caplog):
         comfyui_amd_kernels.install()
         runpy.run_path(ROOT)["install"]()  # a second copy
     (line,) = caplog.messages
-    assert all(name in line for name in patches.MODULES)
+    assert all(name in line for name in (*patches.MODULES, *models.FILES))
     assert everything_of_comfyui() != before and registry._priority[0] == "amd_kernels"
     runpy.run_path(ROOT)["uninstall"]()
     comfyui_amd_kernels.uninstall()
@@ -67,6 +67,7 @@ def test_a_patch_that_does_not_fit_is_left_out_whole(comfyui, monkeypatch, caplo
     try:
         assert comfyui.ldm.flux.math.apply_rope is rope and hasattr(comfyui.sd.CLIP.generate, "__wrapped__")
         assert "the rope patch does not fit" in caplog.text
+        assert list(comfyui_amd_kernels.patches.left_out()) == ["rope"]
     finally:
         comfyui_amd_kernels.uninstall()
 

@@ -165,3 +165,33 @@ def test_the_runs_of_one_prompt_share_a_record(comfyui):
             current_scope().served[op, "eager"] = ""
         records.append([op for op, _ in binding.scope.served])
     assert records == [["generate"], ["generate", "encode"], ["encode"]]
+
+
+@pytest.mark.every_pair
+@pytest.mark.parametrize("how", ["loaded", "saved"])
+def test_off_merges_as_stock_outside_a_run_too(comfyui, tiny, installed, launches, how):
+    def merged(model):
+        key = f"diffusion_model.{tiny.LORA_LAYERS['krea2']}.weight"
+        with torch.inference_mode():
+            if how == "saved":  # as a lazy parameter of the saved state does
+                return model.patch_weight_to_device(key, model.load_device, return_weight=True)._qdata
+            comfyui.model_management.load_models_gpu([model], force_full_load=True)
+            return model.model.state_dict()[key]
+
+    off, _ = bound(tiny.with_lora(tiny.model("krea2", "int8")), enabled=False)
+    launches.clear()
+    weight = merged(off)
+    assert not launches
+    installed.uninstall()
+    assert torch.equal(weight, merged(tiny.with_lora(tiny.model("krea2", "int8"))))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_missing_text_encoder_or_vae_is_passed_on_for_comfyui_to_report(comfyui, enabled):
+    from comfyui_amd_kernels.nodes import AMDKernelsCLIP, AMDKernelsVAE
+
+    assert AMDKernelsCLIP.execute(None, enabled=enabled).args == (None,)
+    assert AMDKernelsVAE.execute(None, enabled=enabled).args == (None,)
+    (invalid,) = AMDKernelsVAE.execute(comfyui.sd.VAE({}), enabled=enabled).args
+    with pytest.raises(RuntimeError, match="VAE is invalid"):
+        invalid.decode(torch.zeros(1, 4, 2, 2))

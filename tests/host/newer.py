@@ -1,0 +1,126 @@
+"""Changes that make the installed ComfyUI behave as releases after 0.42 do. Apply them before the pack is installed.
+
+They are our own few lines, with the newer calling conventions and side effects. Import this after ComfyUI.
+"""
+
+import comfy.ops
+import torch
+from comfy.ldm.krea2 import model as krea2
+from comfy.ldm.modules import attention
+from comfy.ldm.modules.diffusionmodules import model as kl
+from comfy.ldm.wan import vae as wan
+from torch.nn import functional
+
+from .helpers import written_in
+
+
+def _put(monkeypatch, module, owner, **functions):
+    for name, function in functions.items():
+        monkeypatch.setattr(owner, name, written_in(module, function), raising=False)
+
+
+def named_attention(monkeypatch):
+    """Krea2's attention may name its kernel, which only an override beats. q, k and v come in boxes."""
+
+    class ComfyAttention(torch.nn.Module):
+        function = None
+
+    class Box:
+        def __init__(self, tensor):
+            self.take = [tensor].pop
+
+    def choose(q, k, v, heads, preferred_attention=None, **kwargs):
+        override = kwargs["transformer_options"].get("optimized_attention_override")
+        if hasattr(override, "container_function"):
+            return override.container_function(q, k, v, heads, **kwargs)
+        if override is None and preferred_attention is not None and preferred_attention.function:
+            return preferred_attention.function(q.take(), k.take(), v.take(), heads, **kwargs)
+        return attention.attention_basic(q.take(), k.take(), v.take(), heads, **kwargs)
+
+    def forward(self, x, freqs=None, mask=None, transformer_options=None):
+        q, k, v = (layer(x).unflatten(-1, (-1, self.headdim)).transpose(1, 2) for layer in (self.wq, self.wk, self.wv))
+        q, k = self.qknorm(q, k)
+        if freqs is not None:
+            q, k = krea2.apply_rope(q, k, freqs)
+        k, v = (shared.repeat_interleave(self.heads // self.kvheads, 1) for shared in (k, v))
+        boxes = map(attention.AttentionTensorContainer, (q, k, v))
+        mixed = krea2.optimized_attention_masked(
+            *boxes, self.heads, mask=mask, skip_reshape=True, preferred_attention=self.comfy_attention,
+            transformer_options=transformer_options,
+        )  # fmt: skip
+        return self.wo(mixed * self.gate(x).sigmoid())
+
+    def initialise(self, *args, older=krea2.Attention.__init__, **kwargs):
+        older(self, *args, **kwargs)
+        self.comfy_attention = ComfyAttention()
+
+    monkeypatch.setattr(attention, "AttentionTensorContainer", Box, raising=False)
+    _put(monkeypatch, attention, krea2, optimized_attention_masked=choose)
+    _put(monkeypatch, krea2, krea2.Attention, forward=forward, __init__=initialise)
+
+
+def flux2_vae(monkeypatch, decoder, served):
+    """Where the card is `served`, the decoder hands its blocks full-size buffers, and they overwrite their input."""
+    block, upsample, decode = kl.ResnetBlock.forward, kl.Upsample.forward, kl.Decoder.forward
+
+    def buffered_block(self, x, temb=None, conv_carry_in=None, conv_carry_out=None, hidden=None):
+        result = block(self, x, temb, conv_carry_in, conv_carry_out)
+        if hidden is not None:
+            hidden.copy_(result)
+        return x.copy_(result) if served and result.shape == x.shape else result
+
+    def buffered_upsample(self, x, conv_carry_in=None, conv_carry_out=None, out=None):
+        result = upsample(self, x, conv_carry_in, conv_carry_out)
+        return result if out is None else out.copy_(result)
+
+    def buffered_decode(self, z, **kwargs):
+        if not kl.fused_norm_served(z.device, z.dtype):
+            return decode(self, z, **kwargs)
+        h = self.mid.block_2(self.mid.attn_1(self.mid.block_1(self.conv_in(z), None)), None)
+        for level in reversed(self.up):
+            for layer in level.block:
+                h = layer(h, None, hidden=h.new_empty(len(h), layer.out_channels, *h.shape[2:]))
+            if level is not self.up[0]:
+                h = level.upsample(h, out=h.new_empty(*h.shape[:2], 2 * h.shape[2], 2 * h.shape[3]))
+        return self.conv_out(functional.silu(self.norm_out(h)))
+
+    _put(monkeypatch, kl, kl, fused_norm_served=lambda device, dtype: served)
+    _put(monkeypatch, kl, kl.ResnetBlock, forward=buffered_block)
+    _put(monkeypatch, kl, kl.Upsample, forward=buffered_upsample)
+    _put(monkeypatch, kl, kl.Decoder, forward=buffered_decode)
+    for layer in decoder.modules():
+        if isinstance(layer, kl.Decoder | kl.ResnetBlock | kl.Upsample):
+            layer.fused_norm = True
+
+
+def wan_vae(monkeypatch, strip_elements):
+    """Blocks add to their input, a causal layer takes no list, and a large downsampling indexes its layers."""
+    causal, resample = wan.CausalConv3d.forward, wan.Resample.forward
+
+    def listless(self, x, cache_x=None):
+        return causal(self, x, cache_x)
+
+    def accumulating(self, x, feat_cache=None, feat_idx=None, final=False):
+        h = x
+        for layer in self.residual:
+            if feat_cache is not None and isinstance(layer, comfy.ops.disable_weight_init.Conv3d):
+                earlier, feat_cache[feat_idx[0]] = feat_cache[feat_idx[0]], h[:, :, -2:].clone()
+                h = layer(h, earlier)
+                feat_idx[0] += 1
+            else:
+                h = layer(h)
+        return x.add_(h) if self.in_dim == self.out_dim else h.add_(self.shortcut(x))
+
+    def in_strips(self, x, feat_cache=None, feat_idx=None, final=False):
+        if feat_cache is None and self.mode.startswith("down") and x.numel() > wan.STRIP_ELEMS:
+            rows = functional.pad(x[:, :, 0], (0, 1, 0, 1))
+            middle = x.shape[3] // 4 * 2
+            strips = rows[:, :, : middle + 1], rows[:, :, middle:]
+            return torch.cat([self.resample[1](strip) for strip in strips], 2)[:, :, None]
+        out = resample(self, x, feat_cache, feat_idx, final)
+        return None if out is None else out.clone()  # it may be in the cache, and the next block overwrites it
+
+    monkeypatch.setattr(wan, "STRIP_ELEMS", strip_elements, raising=False)
+    _put(monkeypatch, wan, wan.CausalConv3d, forward=listless)
+    _put(monkeypatch, wan, wan.ResidualBlock, forward=accumulating)
+    _put(monkeypatch, wan, wan.Resample, forward=in_strips)
