@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from .gpu import Gpu
+from .gpu import Gpu, triton_version
 from .language import tl, triton
 from .numerics import LOWEST, cut, dot, index, load, store, truncate, widen
 from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
@@ -43,17 +43,21 @@ def _load_tokens(ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK
 
 @triton.jit
 def _scores(
-    q: tl.tensor, k_ptrs: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr
+    q: tl.tensor, k_ptrs: tl.tensor, live: tl.tensor,
+    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr, WIDEN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For one tile of keys. `live` is None for a whole one. With a `K`, `q` is the queries' addresses."""
     scores = tl.zeros((q.shape[0], k_ptrs.shape[0]), tl.float32)
     if K:
-        # Without matrix units a thread holds whole rows of both operands, and in fp32 a whole head would spill.
+        # A thread holds whole rows of both operands. Where a head's would spill, it takes K channels at a time.
         for first in range(0, CHANNELS, K):
             channel = first + tl.arange(0, K)[None, :]
             inside = channel < CHANNELS
-            k = load(k_ptrs + channel, inside if live is None else inside & live[:, None])
-            scores = dot(load(q + channel, inside), tl.trans(k), scores)  # [M, K] @ [K, N]
+            q_part = tl.load(q + channel, inside, other=0.0)
+            k_part = tl.load(k_ptrs + channel, inside if live is None else inside & live[:, None], other=0.0)
+            if WIDEN:
+                q_part, k_part = widen(q_part), widen(k_part)
+            scores = dot(q_part, tl.trans(k_part), scores)  # [M, K] @ [K, N]
     else:
         k = _load_tokens(k_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
         scores = dot(q, tl.trans(k), scores)  # [M, BLOCK] @ [BLOCK, N]
@@ -64,9 +68,9 @@ def _scores(
 def _accumulate(
     q: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, live: tl.tensor, scale: tl.tensor,
     acc: tl.tensor, total: tl.tensor, maximum: tl.tensor,
-    MAXIMUM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr,
+    MAXIMUM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, K: tl.constexpr, WIDEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK, K)
+    scores = _scores(q, k_ptrs, live, CHANNELS, BLOCK, K, WIDEN)
     if MAXIMUM == "running":
         # The subtraction comes before the scale. `scores * scale - maximum` would be one fused multiply-add, which
         # leaves the highest score with the maximum's rounding error: for huge scores, enough to overflow.
@@ -77,7 +81,7 @@ def _accumulate(
     else:
         weights = tl.exp2(scores * scale - maximum[:, None])  # a fixed maximum is scaled already
     v = _load_tokens(v_ptrs, None if live is None else live[:, None], CHANNELS, BLOCK)
-    if K:
+    if WIDEN:
         v = widen(v)
     elif v.dtype == tl.bfloat16:
         weights = truncate(weights)  # its bias is the same in the total, and so cancels
@@ -97,7 +101,7 @@ def attention_kernel(
     stride_kb: tl.tensor, stride_kh: tl.tensor, stride_kt: tl.tensor,
     stride_vb: tl.tensor, stride_vh: tl.tensor, stride_vt: tl.tensor,
     MAXIMUM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDEN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     program = index(first_program + tl.program_id(0), WIDE)
     tiles = tl.cdiv(queries, M)
@@ -122,20 +126,23 @@ def attention_kernel(
     key = index(tl.arange(0, N), WIDE)
     k_offsets, v_offsets = key[:, None] * stride_kt * UNIT, key[:, None] * stride_vt * UNIT
     if MAXIMUM == "fixed":
-        maximum = tl.max(_scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK, K), 1) * scale + HEADROOM
+        first_scores = _scores(q, k_ptr + k_offsets, key < keys, CHANNELS, BLOCK, K, WIDEN)
+        maximum = tl.max(first_scores, 1) * scale + HEADROOM
     else:
         maximum = tl.full((M,), LOWEST, tl.float32)
     for _ in range(keys // N):
         acc, total, maximum = _accumulate(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
-        )
+            q, k_ptr + k_offsets, v_ptr + v_offsets, None, scale, acc, total, maximum,
+            MAXIMUM, CHANNELS, BLOCK, K, WIDEN,
+        )  # fmt: skip
         k_ptr += N * index(stride_kt, WIDE) * UNIT
         v_ptr += N * index(stride_vt, WIDE) * UNIT
     if keys % N != 0:
         live = key < keys % N
         acc, total, maximum = _accumulate(
-            q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum, MAXIMUM, CHANNELS, BLOCK, K
-        )
+            q, k_ptr + k_offsets, v_ptr + v_offsets, live, scale, acc, total, maximum,
+            MAXIMUM, CHANNELS, BLOCK, K, WIDEN,
+        )  # fmt: skip
     if MAXIMUM == "fixed":
         sound = (total > SMALLEST_SUM) & (total + tl.sum(tl.abs(acc), 1) < LARGEST_SUM)
         total = tl.where(sound, total, float("nan"))
@@ -169,6 +176,8 @@ class AttentionPlan(Plan):
         tile = gpu.tuning.attention_widened if widened else gpu.tuning.attention
         if block > 128:
             tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
+            if gpu.arch.startswith("gfx11") and triton_version() < (3, 6):  # which spills a whole head there
+                tile = tile._replace(k=64)
         self._out = blank((batch, queries, heads, channels), p.q.dtype).transpose(1, 2)
         unit = common_unit(channels, p.q, p.k, p.v)
         strides = {
@@ -187,7 +196,7 @@ class AttentionPlan(Plan):
                 at_once=gpu.tuning.programs_at_once(p.q.dtype, work),
                 **strides, heads=heads, group=heads // p.k.shape[1], queries=queries, keys=keys,
                 scale=p.scale * math.log2(math.e), UNIT=unit, CHANNELS=channels, BLOCK=block, M=tile.m, N=tile.n,
-                K=tile.k, MAXIMUM=maximum, recompute=int(fixed),
+                K=tile.k, WIDEN=widened, MAXIMUM=maximum, recompute=int(fixed),
             )
             for maximum in maxima
         ]  # fmt: skip

@@ -6,6 +6,7 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 from comfyui_amd_kernels.kernels import attention, other_tiles
+from comfyui_amd_kernels.kernels.gpu import Gpu
 from comfyui_amd_kernels.kernels.problems import Attention
 from comfyui_amd_kernels.kernels.tuning import RDNA2, RDNA3, RDNA4
 from harness import GPU, TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
@@ -101,6 +102,14 @@ def test_rdna2_keeps_the_range_of_bf16(channels):
     call = _call(Draw(channels, torch.bfloat16), queries=70, channels=channels)
     call = {"q": call["q"] * 2.0**70, "k": call["k"] * 2.0**-70, "v": call["v"] * 2.0**100}
     _assert_attention(call, planned("attention", call, tuned(RDNA2)))
+
+
+@pytest.mark.usefixtures("maximum")
+def test_a_wide_head_is_taken_in_steps_under_an_older_triton(monkeypatch, launches):
+    monkeypatch.setattr(attention, "triton_version", lambda: (3, 5))
+    call = _call(Draw(0, torch.bfloat16), queries=20, channels=160)
+    _assert_attention(call, planned("attention", call, Gpu.named(GPU.device, "gfx1151")))
+    assert ("K", 64) in launches[0].variant[3]
 
 
 @pytest.mark.parametrize("size", [2.0**-50, 1.0, 2.0**60])
