@@ -23,6 +23,8 @@ from .problems import Conv, Norm
 from .tiles import conv_tile, dot_mode
 from .weights import ReorderPlan
 
+MOST_MASKED_TAPS = tl.constexpr(30)  # along the three axes together: each takes a bit of an int32
+
 
 @triton.jit
 def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -100,9 +102,11 @@ def conv_kernel(
     y = line % out_height * STEP_Y - pad_y + phase // UP
     x = m % out_width * STEP_X - pad_x + phase % UP
     corner = (image * stride_x_image + (t * height + y) * width + x) * STRIDE_X
-    # One register a row says which taps are padding.
-    inside = _inside(t, frames, TAPS_T, DILATION_T) << TAPS_Y | _inside(y, height, TAPS_Y, DILATION_Y)
-    inside = tl.where(m < rows, inside << TAPS_X | _inside(x, width, TAPS_X, DILATION_X), 0)
+    # One register a row says which taps are padding. A weight with more taps than that holds has no padding.
+    MASKED: tl.constexpr = TAPS_T + TAPS_Y + TAPS_X <= MOST_MASKED_TAPS
+    if MASKED:
+        inside = _inside(t, frames, TAPS_T, DILATION_T) << TAPS_Y | _inside(y, height, TAPS_Y, DILATION_Y)
+        inside = tl.where(m < rows, inside << TAPS_X | _inside(x, width, TAPS_X, DILATION_X), 0)
     frame_lines = index(tl.cast(height, tl.int32), WIDE)
 
     acc = tl.zeros((M, N), tl.float32)
@@ -118,9 +122,12 @@ def conv_kernel(
             tap, channel = k // CHANNELS, k % CHANNELS
         dt, dy, dx = tap // (TAPS_Y * TAPS_X), tap // TAPS_X % TAPS_Y, tap % TAPS_X
         shift = (frame_lines * dt * DILATION_T + dy * DILATION_Y) * width + dx * DILATION_X
-        # Past the last tap, `dt` asks for a bit that no row has.
-        wanted = 1 << (tl.minimum(dt, TAPS_T) + TAPS_Y + TAPS_X) | 1 << (dy + TAPS_X) | 1 << dx
-        a = tl.load(x_ptr + (corner + (shift * STRIDE_X + channel)), inside & wanted == wanted, other=0.0)
+        if MASKED:
+            # Past the last tap, `dt` asks for a bit that no row has.
+            wanted = 1 << (tl.minimum(dt, TAPS_T) + TAPS_Y + TAPS_X) | 1 << (dy + TAPS_X) | 1 << dx
+            a = tl.load(x_ptr + (corner + (shift * STRIDE_X + channel)), inside & wanted == wanted, other=0.0)
+        else:
+            a = tl.load(x_ptr + (corner + (shift * STRIDE_X + channel)), (m < rows) & (k < DEPTH), other=0.0)
         acc = matmul(a, _weights(weight_ptr, n, k, OUTPUTS, DEPTH, K), acc, DOT)
         if TAIL:
             tail = matmul(a, _weights(weight_ptr, tail_n, k, OUTPUTS, DEPTH, K), tail, DOT)
@@ -161,8 +168,10 @@ def _out_shape(p: Conv) -> tuple[int, ...]:
     usual = ((3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1))
     if p.upsample and (p.weight.shape[2:], p.stride, p.padding, p.dilation) != usual:
         raise Declined("upsampling before anything but a plain 3x3 convolution")
-    if sum(p.weight.shape[2:]) > 29 or p.weight.numel() >= 2**28:
+    if p.weight.numel() >= 2**28:
         raise Declined(f"a weight as large as {list(p.weight.shape)}")
+    if sum(_per_axis("TAPS", p.weight.shape[2:]).values()) > MOST_MASKED_TAPS.value and any(map(any, p.padding)):
+        raise Declined(f"padding around a weight as large as {list(p.weight.shape)}")
     axes = zip(p.x.shape[2:], p.weight.shape[2:], p.stride, p.padding, p.dilation, strict=True)
     sizes = [
         (size * (1 + p.upsample) + sum(padding) - (taps - 1) * dilation - 1) // stride + 1

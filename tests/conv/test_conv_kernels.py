@@ -84,6 +84,14 @@ def test_any_convolution_matches_torch(seed):
     torch.testing.assert_close(exact("conv", call)[0], want)
 
 
+@pytest.mark.parametrize("taps", [(2, 16, 16), (3, 27)], ids=str)
+def test_a_patch_embedding_matches_torch(taps):
+    draw = Draw(0, torch.float32)
+    x = image(draw, 5, 3, *taps[:-1], 2 * taps[-1] + 1)
+    call = layer(x, draw.normal(24, 3, *taps), stride=taps, padding=((0, 0),) * len(taps), bias=draw.normal(24))
+    assert_rounded(ours("conv", **call), by_torch(call))
+
+
 @seeds(6)
 def test_upsampling_is_folded_into_the_weights(seed):
     draw = Draw(seed)
