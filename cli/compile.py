@@ -72,7 +72,7 @@ def _config(launch: Launch) -> str:
     """The format and steps, the tile and the warps."""
     _, _, _, constants, options = launch.variant
     words = [value for _, value in constants if isinstance(value, str)]
-    tile = "x".join(str(value) for name, value in constants if name in ("M", "N", "K"))
+    tile = "x".join(str(value) for name, value in constants if name in ("M", "N", "K") and value)
     return " ".join(filter(None, (*words, tile, f"w{dict(options)['num_warps']}")))
 
 

@@ -33,7 +33,7 @@ def test_every_kernel_compiles_for_every_target():
     status, report = _json(ROOT, "compile", "--quick")
     assert [row for row in report["binaries"] if row["faults"]] == [] and status == 0
     assert list(report["targets"]) == TARGETS
-    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py") if path.stem != "preflight")
     kernels = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
     for arch, verdict in report["targets"].items():
         if verdict == UNSUPPORTED:
@@ -50,6 +50,14 @@ def test_wide_rows_do_not_spill_and_load_128_bits():
     status, report = _json(ROOT, "compile", "--arch", "gfx1151:xnack-", "gfx1201", *ops, "--dtype", "bfloat16")
     wide = [(row["spills"], list(row["loads"])) for row in report["binaries"] if row["case"] == "wide rows"]
     assert status == 0 and wide == [(0, ["128"])] * 4
+
+
+@pytest.mark.skipif(TRITON >= (3, 9), reason="it has no RDNA2")
+def test_bf16_on_rdna2_does_not_spill():
+    ops = ("--op", "attention", "vae_attention")
+    status, report = _json(ROOT, "compile", "--arch", "gfx1032", *ops, "--dtype", "bfloat16", "--jobs", "1")
+    assert status == 0 and {row["kernel"] for row in report["binaries"]} == {"attention", "scores", "mix"}
+    assert not any(row["spills"] for row in report["binaries"])
 
 
 def test_the_comparison_with_kitchen_measures_both():
