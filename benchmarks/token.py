@@ -3,10 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
+import comfy_kitchen
 import torch
 
 from ..display import progress
@@ -15,8 +17,8 @@ from .choices import pack, stock, stock_backends
 
 PROMPT = "A lighthouse on a rocky coast at dusk, seen from a small boat."
 SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
-WARM, TIMED, PROFILED = 1, 8, 2  # tokens
-ROUNDS = 3
+WARM, PROFILED = 2, 2  # tokens; the second is the one that is captured
+ROUNDS = 2
 
 
 def _generate(clip: Any, tokens: int, at_token: Callable[[int], None]) -> None:
@@ -27,9 +29,9 @@ def _generate(clip: Any, tokens: int, at_token: Callable[[int], None]) -> None:
         clip.generate(clip.tokenize(PROMPT), max_length=tokens + 1, **SAMPLING)
 
 
-def _wall_ms(clip: Any) -> list[float]:
+def _wall_ms(clip: Any, tokens: int) -> list[float]:
     times: list[float] = []
-    _generate(clip, WARM + TIMED, lambda _: times.append(time.perf_counter()))  # reading a token's id waits for the GPU
+    _generate(clip, WARM + tokens, lambda _: times.append(time.perf_counter()))  # reading a token waits for the GPU
     return [(later - earlier) * 1e3 for earlier, later in pairwise(times[WARM:])]
 
 
@@ -54,8 +56,29 @@ def _on_the_gpu(clip: Any) -> dict[str, Any]:
     }
 
 
+class _Host(NamedTuple):
+    name: str
+    active: Callable[[], AbstractContextManager[Any]]
+    timed: int  # tokens in a round
+
+
+def _hosts(clip: Any) -> list[_Host]:
+    """As ComfyUI 0.33 generates, and as later releases do on a card without fp8 units and on one with them."""
+    import comfy.model_management
+    from comfy.text_encoders import llama
+
+    hosts = [_Host("Python", nullcontext, 8)]
+    if hasattr(llama, "FixedKV") and comfy_kitchen.flash_attention_decode_is_available(clip.patcher.load_device):
+        from ..testbed.generation import newer_generation
+
+        hosts.append(_Host("replay", partial(newer_generation, clip), 24))
+        if comfy.model_management.supports_fp8_compute(clip.patcher.load_device):
+            hosts.append(_Host("replay, fp8 matmul", partial(newer_generation, clip, quantized_matmul=True), 24))
+    return hosts
+
+
 def measure() -> list[dict[str, Any]]:
-    """Speed-ups are over the fastest stock choice."""
+    """Speed-ups are over the fastest stock choice on the same host."""
     import_comfyui()
     from ..testbed import models
 
@@ -63,19 +86,20 @@ def measure() -> list[dict[str, Any]]:
     choices: dict[str, Callable[[], Any]] = {"pack": pack} | {
         f"stock {name}": partial(stock, name) for name in stock_backends()
     }
-    # Wall time is the CPU's, which drifts, so the choices take turns. It comes first: a profiler, once it has run,
-    # slows every later launch.
-    walls: dict[str, list[float]] = {name: [] for name in choices}
-    for name, choice in progress("Generating", [*choices.items()] * ROUNDS):
-        with choice():
-            walls[name] += _wall_ms(clip)
-    rows = []
-    for name, choice in choices.items():
-        with choice():
-            rows.append({"choice": name, "wall ms": statistics.median(walls[name]), **_on_the_gpu(clip)})
-    del clip
+    # Wall time is partly the CPU's, which drifts, so the choices take turns. It comes first: a profiler, once it has
+    # run, slows every later launch.
+    walls: dict[tuple[_Host, str], list[float]] = {pair: [] for pair in product(_hosts(clip), choices)}
+    for host, name in progress("Generating", [*walls] * ROUNDS):
+        with host.active(), choices[name]():
+            walls[host, name] += _wall_ms(clip, host.timed)
+    rows: list[dict[str, Any]] = []
+    for (host, name), times in walls.items():
+        with host.active(), choices[name]():
+            rows.append({"host": host.name, "choice": name, "wall ms": statistics.median(times), **_on_the_gpu(clip)})
+    del clip, walls, host
     models.free()
-    ours, *peers = rows
-    for clock in ("wall", "GPU"):
-        ours[f"{clock} speed-up"] = min(peer[f"{clock} ms"] for peer in peers) / ours[f"{clock} ms"]
+    for first in range(0, len(rows), len(choices)):
+        ours, *peers = rows[first : first + len(choices)]
+        for clock in ("wall", "GPU"):
+            ours[f"{clock} speed-up"] = min(peer[f"{clock} ms"] for peer in peers) / ours[f"{clock} ms"]
     return rows

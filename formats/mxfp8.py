@@ -54,6 +54,7 @@ class Mxfp8(Format):
     layouts = ("TensorCoreMXFP8Layout",)
     parameters = ("scale",)
     float_linear, input_quantizer, dequantizer = "mxfp8_linear", "quantize_mxfp8", "dequantize_mxfp8"
+    requantizer = "stochastic_rounding_fp8"
 
     def check(self, w: Weight) -> None:
         check_scales(w)

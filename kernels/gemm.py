@@ -128,6 +128,10 @@ def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int) -> Tile:
     return tile._replace(k=min(tile.k, max(32, power_of_2(weight.columns))))
 
 
+def _is_like(tensor: Tensor, result: Tensor) -> bool:
+    return tensor.is_contiguous() and (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
+
+
 class GemmPlan(Plan):
     """Takes the operands as whatever went before has left them."""
 
@@ -144,8 +148,9 @@ class GemmPlan(Plan):
         self._strides = RowStrides(a.shape[:-1], a=(a, depth), residual=(e.residual, outputs), gate=(gate, outputs))
         if self._strides.tangled and e.split:
             raise Declined("rows that take more than two strides")
-        if e.swiglu and not (gate is not None and gate.is_contiguous() and gate.shape == self._out.shape):
-            raise Declined("a SwiGLU gate that is not laid out like the result")
+        out = e.destination
+        if (e.swiglu or out is not None) and not (out is not None and _is_like(out, self._out)):
+            raise Declined("a SwiGLU gate or an output that is not laid out like the result")
         if row_scales is not None and not (row_scales.is_contiguous() and row_scales.numel() == self._strides.rows):
             raise ValueError(f"row scales of shape {list(row_scales.shape)} do not fit shape {list(a.shape)}")
         by_row = self._strides.planned(a, e.residual, e.gate)
@@ -157,7 +162,7 @@ class GemmPlan(Plan):
         if gate_split:
             span = max(1, a.shape[-2])
             parts = [(0, min(e.split, span), 0), (min(e.split, span), span, gate_split)]
-        tensors = (*by_row, row_scales, *weight_tensors(weight), e.bias, gate if e.swiglu else self._out)
+        tensors = (*by_row, row_scales, *weight_tensors(weight), e.bias, self._out if out is None else out)
         self.launches = [
             Launch(
                 gpu, gemm_kernel, rows // span * cdiv(end - start, tile.m) * cdiv(outputs, tile.n), tensors,
@@ -172,7 +177,9 @@ class GemmPlan(Plan):
         ]  # fmt: skip
 
     def multiply(self, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue) -> Tensor:
-        out = e.gate if e.swiglu and e.gate is not None else allocate(self._out, a.device)
+        out = e.destination
+        if out is None:
+            out = allocate(self._out, a.device)
         by_row = self._strides.untangle(a, e.residual, e.gate)
         for launch in self.launches:
             launch(*by_row, row_scales, *weight_tensors(weight), e.bias, out)

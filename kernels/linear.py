@@ -69,8 +69,10 @@ class ExpandedPlan(Plan):
             self._gemm = GemmPlan(gpu, a, row_scales, Weight(INT8, self._decode.out, p.weight.scale), e)
             self.launches += self._gemm.launches
             self.risk = self._gemm.risk
-        elif e.gate is not None or e.dtype != a.dtype or (e.bias is not None and e.bias.dtype != a.dtype):
-            raise Declined("torch's GEMM takes one dtype and no residual")
+        elif e.gate is not None or e.residual is not None or e.out is not None:
+            raise Declined("torch's GEMM takes no gate, residual or output")
+        elif e.dtype != a.dtype or (e.bias is not None and e.bias.dtype != a.dtype):
+            raise Declined("torch's GEMM takes one dtype")
         else:
             vector_stride("the bias", e.bias, len(p.weight.data))
 

@@ -10,6 +10,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from ..formats.base import Format
 
+NOMINAL_WIDTH = 4096
+
 
 class Problem(Protocol):
     def workload(self) -> tuple[torch.dtype, int]:
@@ -18,7 +20,7 @@ class Problem(Protocol):
 
 def _nominal_rows(x: Tensor) -> int:
     """Streaming work goes by bytes, so it is counted in rows of a typical width."""
-    return x.numel() // 4096
+    return x.numel() // NOMINAL_WIDTH
 
 
 class Rope(NamedTuple):
@@ -34,6 +36,8 @@ class Rope(NamedTuple):
     outs: tuple[Tensor, ...] = ()  # where the results go, if not to new tensors
     carried: Tensor | None = None  # laid out like the last of `xs`, and moved unchanged to the last of `outs`
     gain_base: float = 0.0  # added to every gain
+    # int64 [batch], for one token. The last two `outs` are then whole caches, and it goes to this place on axis 2.
+    slots: Tensor | None = None
 
     def freqs_for(self, x: Tensor) -> Tensor:
         """Interleaved rope ignores positions beyond the end of axis 2, as comfy-kitchen does."""
@@ -104,6 +108,11 @@ class Epilogue(NamedTuple):
     gate: Tensor | None = None
     split: int = 0  # for the gate, as in `Rows`
     swiglu: bool = False  # the gate goes through SiLU, and the result takes its place
+    out: Tensor | None = None  # where the result goes otherwise, if not to a new tensor; it may be the residual
+
+    @property
+    def destination(self) -> Tensor | None:
+        return self.gate if self.swiglu else self.out
 
 
 class Linear(NamedTuple):

@@ -26,7 +26,8 @@ WIDEST_HEAD = 1024
 @triton.jit
 def _rope_tile(
     program: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, gain_ptr: tl.tensor, freqs_ptr: tl.tensor,
-    carried_ptr: tl.tensor, carried_out_ptr: tl.tensor, eps: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
+    carried_ptr: tl.tensor, carried_out_ptr: tl.tensor, slots_ptr: tl.tensor, capacity: tl.tensor,
+    eps: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
     stride_xb: tl.tensor, stride_xh: tl.tensor, stride_xt: tl.tensor,
     stride_ob: tl.tensor, stride_oh: tl.tensor, stride_ot: tl.tensor,
     stride_fb: tl.tensor, stride_fh: tl.tensor, stride_ft: tl.tensor,
@@ -60,11 +61,17 @@ def _rope_tile(
         if GAIN_BASE != 0:
             gain_a, gain_b = GAIN_BASE + gain_a, GAIN_BASE + gain_b
 
+    out_token = token
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + batch)
+        tokens = tl.where((slot >= 0) & (slot < capacity), tokens, 0)  # the host cannot check it without waiting
+        out_token = token + index(slot.to(tl.int32), WIDE)
+
     for step in tl.static_range(STEPS):
         head = first_head + step * HEADS + tl.arange(0, HEADS)[:, None, None]
         live = (head < heads) & (token < tokens)
         source = (batch * stride_xb + head * stride_xh + token * stride_xt) * UNIT
-        target = (batch * stride_ob + head * stride_oh + token * stride_ot) * UNIT
+        target = (batch * stride_ob + head * stride_oh + out_token * stride_ot) * UNIT
         x_ptrs, out_ptrs = x_ptr + source, out_ptr + target
         a, b = _load_pairs(x_ptrs, live, pair, channel, STRIDE_X, PAIRS, SPLIT_HALF)
         if carried_ptr is not None:
@@ -107,7 +114,7 @@ def _load_pairs(
 
 # All that changes with the prompt's length. Strides come in `UNIT`s, which is how Triton learns their alignment.
 _UNSPECIALISED = [
-    *("q_programs", "q_heads", "q_tokens", "k_heads", "k_tokens"),
+    *("capacity", "q_programs", "q_heads", "q_tokens", "k_heads", "k_tokens"),
     *(f"stride_{tensor}{axis}" for tensor in ("q", "qo", "k", "ko", "f") for axis in "bht"),
 ]
 
@@ -116,7 +123,8 @@ _UNSPECIALISED = [
 def rope_kernel(
     q_ptr: tl.tensor, q_out_ptr: tl.tensor, q_gain_ptr: tl.tensor,
     k_ptr: tl.tensor, k_out_ptr: tl.tensor, k_gain_ptr: tl.tensor, freqs_ptr: tl.tensor,
-    v_ptr: tl.tensor, v_out_ptr: tl.tensor, eps: tl.tensor, q_programs: tl.tensor,
+    v_ptr: tl.tensor, v_out_ptr: tl.tensor, slots_ptr: tl.tensor, capacity: tl.tensor,
+    eps: tl.tensor, q_programs: tl.tensor,
     q_heads: tl.tensor, q_tokens: tl.tensor, k_heads: tl.tensor, k_tokens: tl.tensor,
     stride_qb: tl.tensor, stride_qh: tl.tensor, stride_qt: tl.tensor,
     stride_qob: tl.tensor, stride_qoh: tl.tensor, stride_qot: tl.tensor,
@@ -133,7 +141,7 @@ def rope_kernel(
     program = tl.program_id(0)
     if program < q_programs:
         _rope_tile(
-            program, q_ptr, q_out_ptr, q_gain_ptr, freqs_ptr, None, None, eps, q_heads, q_tokens,
+            program, q_ptr, q_out_ptr, q_gain_ptr, freqs_ptr, None, None, None, None, eps, q_heads, q_tokens,
             stride_qb, stride_qh, stride_qt, stride_qob, stride_qoh, stride_qot, stride_fb, stride_fh, stride_ft,
             STRIDE_Q, STRIDE_QO, STRIDE_Q_GAIN, STRIDE_FP, STRIDE_FI, STRIDE_FJ,
             UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST,
@@ -141,7 +149,8 @@ def rope_kernel(
         )  # fmt: skip
     elif k_ptr is not None:
         _rope_tile(
-            program - q_programs, k_ptr, k_out_ptr, k_gain_ptr, freqs_ptr, v_ptr, v_out_ptr, eps, k_heads, k_tokens,
+            program - q_programs, k_ptr, k_out_ptr, k_gain_ptr, freqs_ptr, v_ptr, v_out_ptr, slots_ptr, capacity,
+            eps, k_heads, k_tokens,
             stride_kb, stride_kh, stride_kt, stride_kob, stride_koh, stride_kot, stride_fb, stride_fh, stride_ft,
             STRIDE_K, STRIDE_KO, STRIDE_K_GAIN, STRIDE_FP, STRIDE_FI, STRIDE_FJ,
             UNIT, FREQS_UNIT, CHANNELS, PAIRS, SPLIT_HALF, TOKENS, HEADS, STEPS, BLOCK_PAIRS, BLOCK_REST,
@@ -170,13 +179,25 @@ def _check(p: Rope) -> int:
     for x in p.xs:
         broadcast(f"rope of {list(x.shape)}: freqs", p.freqs_for(x), (*x.shape[:-1], turned // 2, 2, 2))
     sources = p.xs if p.carried is None else (*p.xs, p.carried)
-    if p.outs and [(x.shape, x.dtype) for x in sources] != [(out.shape, out.dtype) for out in p.outs]:
+    outs = p.outs if p.slots is None else _first_slots(p, p.slots)
+    if outs and [(x.shape, x.dtype) for x in sources] != [(out.shape, out.dtype) for out in outs]:
         raise ValueError(f"rope of {[list(x.shape) for x in sources]} does not fit {[list(x.shape) for x in p.outs]}")
     if p.carried is not None:
         alike = p.carried.shape == p.xs[1].shape and steps(p.carried) == steps(p.xs[1])
         if not (alike and turned == channels and steps(p.outs[2]) == steps(p.outs[1])):
             raise Declined("v is not laid out like k")
     return turned // 2
+
+
+def _first_slots(p: Rope, slots: Tensor) -> tuple[Tensor, ...]:
+    """The outputs, with each cache cut to one token."""
+    if p.carried is None or p.carried.ndim != 4 or p.carried.shape[2] != 1 or steps(_padded(p.freqs, 6))[1]:
+        raise Declined("slots are for one token's k and v, as [batch, heads, 1, channels]")
+    if slots.shape != p.carried.shape[:1] or p.outs[1].shape != p.outs[2].shape or p.outs[1].ndim != 4:
+        raise ValueError(f"slots of shape {list(slots.shape)} do not fit {[list(out.shape) for out in p.outs]}")
+    if slots.dtype != torch.int64 or not slots.is_contiguous():
+        raise Declined("slots that are not contiguous int64")
+    return p.outs[0], p.outs[1][:, :, :1], p.outs[2][:, :, :1]
 
 
 def _padded(tensor: Tensor, ndim: int) -> Tensor:
@@ -200,6 +221,7 @@ class RopePlan(Plan):
         unit = common_unit(channels, *p.xs, *outs)
         freqs_unit = math.gcd(16, 4 * pairs, *freqs[:3])
         values: dict[str, Any] = {f"stride_f{name}": freqs[axis] // freqs_unit for name, axis in axes.items()}
+        values["capacity"] = None if p.slots is None else outs[1].shape[2]
         programs = []
         for name, at in (("q", 0), ("k", len(p.xs) - 1)):
             x = _padded(p.xs[at], 4)
@@ -224,7 +246,7 @@ class RopePlan(Plan):
     def _tensors(p: Rope, outs: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         gains = p.gains or (None, None)
         k = (p.xs[1], outs[1], gains[1]) if len(p.xs) == 2 else (None, None, None)
-        return (p.xs[0], outs[0], gains[0], *k, p.freqs, p.carried, None if p.carried is None else outs[2])
+        return (p.xs[0], outs[0], gains[0], *k, p.freqs, p.carried, None if p.carried is None else outs[2], p.slots)
 
     def __call__(self, p: Rope) -> Tensor | tuple[Tensor, ...]:
         outs = p.outs or (p.xs if p.in_place else tuple(map(torch.empty_like, p.xs)))

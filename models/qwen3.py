@@ -1,42 +1,48 @@
 """Qwen3's decoder block for one new token.
 
 With the weights read directly, a token's time goes to launching small kernels. This puts the norms of q and k, their
-rope and both writes to the cache in one launch, in place of twelve.
+rope and both writes to the cache in one launch, in place of twelve, and the SwiGLU and both residuals in the GEMMs.
+
+ComfyUI may capture a call as a graph and replay it for later tokens. So nothing here waits for the GPU, keeps memory
+or remembers a tensor's values, and a fixed cache's position is read on the device.
 """
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import comfy.model_management
 import comfy.ops
+import comfy_kitchen
 import torch
+from comfy.text_encoders import llama
 from torch import Tensor
 
+from ..dispatch.decide import ours_leads
+from ..dispatch.table import OPS
 from ..fusion.guard import Fusion, require_none
-from ..fusion.proof import Probe
+from ..fusion.proof import Probe, proving
 from ..fusion.steps import run_step, shared_eps
 from ..kernels.plan import Declined
+from ..kernels.problems import NOMINAL_WIDTH
 from ..patches.context import no_fallback
 from ..patches.linear import repeated_product
 from ..patches.runs import KEY
-from ..patches.undo import Patches
 from . import Model
 
-Cache = tuple[Tensor, Tensor, int]  # keys and values as [batch, heads, capacity, channels], and how many are filled
-
-_latest: list[tuple[Any, Tensor]] = []  # every block of a token gets the same angles
+# A cache is (keys, values, tokens filled), with tensors of [batch, heads, capacity, channels], or else a `FixedKV`,
+# with tensors of [batch, capacity, heads, channels]. Its subclasses have other layouts, and ComfyUI 0.28 lacks it.
+_FIXED = getattr(llama, "FixedKV", None)
 
 
 def _rotations(angles: Any) -> Tensor:
-    """ComfyUI's (cos, sin, -sin) as 2x2 matrices."""
-    for known, matrices in _latest:
-        if known is angles:
-            return matrices
+    """As 2x2 matrices. Up to 0.33 they come as (cos, sin, -sin)."""
+    if isinstance(angles, Tensor):
+        return angles
     cos, sin, minus_sin = angles
     first, second = cos.chunk(2, -1)
-    matrices = torch.stack([first, minus_sin, sin, second], -1).unflatten(-1, (2, 2))
-    _latest[:] = [(angles, matrices)]
-    return matrices
+    return torch.stack([first, minus_sin, sin, second], -1).unflatten(-1, (2, 2))
 
 
 def _gain(norm: Any, x: Tensor) -> Tensor:
@@ -49,13 +55,28 @@ def _normed(norm: Any, x: Tensor) -> Tensor:
     return torch.rms_norm(x, x.shape[-1:], _gain(norm, x), norm.eps)
 
 
-class _Products(dict[Any, Callable[[Tensor], Tensor]]):
+class _Linears(dict[Any, Callable[..., Tensor]]):
     """A block's linears. It hangs on the block's cache of keys, and so lasts for one generation."""
 
-    def __call__(self, linear: Any, x: Tensor) -> Tensor:
+    def __call__(self, linear: Any, x: Tensor, **epilogue: Tensor) -> Tensor:
         if linear not in self:
-            self[linear] = repeated_product(linear, x)
-        return self[linear](x)
+            self[linear] = repeated_product(linear, x, **epilogue)
+        return self[linear](x, **epilogue)
+
+
+def _attend_growing(rope: Callable[..., Any], q: Tensor, cache: Any, attention: Callable[..., Tensor]) -> Tensor:
+    keys, values, filled = cache
+    rope(k_out=keys.narrow(2, filled, 1), v_out=values.narrow(2, filled, 1))
+    k, v, heads = keys.narrow(2, 0, filled + 1), values.narrow(2, 0, filled + 1), q.shape[1]
+    sharing = {} if k.shape[1] == heads else {"enable_gqa": True}
+    with no_fallback():
+        return attention(q, k, v, heads, mask=None, skip_reshape=True, **sharing)
+
+
+def _attend_fixed(rope: Callable[..., Any], q: Tensor, cache: Any) -> Tensor:
+    rope(k_out=cache.key.transpose(1, 2), v_out=cache.value.transpose(1, 2), slots=cache.position)
+    with no_fallback():
+        return comfy_kitchen.flash_attention_decode(q.transpose(1, 2), cache.key, cache.value, cache.seqlen).flatten(2)
 
 
 def _block(
@@ -64,55 +85,79 @@ def _block(
     x: Tensor,
     freqs_cis: Any,
     optimized_attention: Callable[..., Tensor],
-    past_key_value: Cache,
+    past_key_value: Any,
     attention_mask: Tensor | None = None,
     in_place: bool = False,
-) -> tuple[Tensor, Cache]:
+) -> tuple[Tensor, Any]:
     require_none(attention_mask=attention_mask)
-    attn, mlp = block.self_attn, block.mlp
-    keys, values, filled = past_key_value
-    project = vars(keys).get(KEY) or vars(keys).setdefault(KEY, _Products())
+    attn, mlp, cache, fixed = block.self_attn, block.mlp, past_key_value, type(past_key_value) is _FIXED
+    state = vars(cache.key if fixed else cache[0])
+    if KEY not in state:
+        _require_rope(x, len(x) * attn.num_heads * attn.head_dim)
+    project = state.get(KEY) or state.setdefault(KEY, _Linears())
     comfy.ops.run_every_op()
+
     rows, by_head = _normed(block.input_layernorm, x), (len(x), -1, 1, attn.head_dim)
     q, k, v = (project(linear, rows).view(by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj))
-    q_norm, k_norm = attn.q_norm, attn.k_norm
-    run_step(
-        "fused_rope", q=q, k=k, v=v, freqs_cis=_rotations(freqs_cis), q_scale=_gain(q_norm, x),
-        k_scale=_gain(k_norm, x), eps=shared_eps(q_norm, k_norm), split_half=True,
-        q_out=q, k_out=keys.narrow(2, filled, 1), v_out=values.narrow(2, filled, 1),
+    rope = partial(
+        run_step, "fused_rope", q=q, k=k, v=v, freqs_cis=_rotations(freqs_cis), q_scale=_gain(attn.q_norm, x),
+        k_scale=_gain(attn.k_norm, x), eps=shared_eps(attn.q_norm, attn.k_norm), split_half=True, q_out=q,
     )  # fmt: skip
-    k, v = keys.narrow(2, 0, filled + 1), values.narrow(2, 0, filled + 1)
-    sharing = {} if attn.num_kv_heads == attn.num_heads else {"enable_gqa": True}
-    with no_fallback():
-        mixed = optimized_attention(q, k, v, attn.num_heads, mask=None, skip_reshape=True, **sharing)
-    stream = project(attn.o_proj, mixed).add_(x)
+    mixed = _attend_fixed(rope, q, cache) if fixed else _attend_growing(rope, q, cache, optimized_attention)
+    stream = project(attn.o_proj, mixed, residual=x)
+
     rows = _normed(block.post_attention_layernorm, stream)
-    hidden = mlp.activation(project(mlp.gate_proj, rows)).mul_(project(mlp.up_proj, rows))
-    return torch.add(stream, project(mlp.down_proj, hidden), out=x if in_place else stream), (keys, values, filled + 1)
+    gate = project(mlp.gate_proj, rows)
+    if mlp.activation is torch.nn.functional.silu:
+        hidden = project(mlp.up_proj, rows, swiglu_gate=gate)
+    else:
+        hidden = mlp.activation(gate) * project(mlp.up_proj, rows)
+    result = project(mlp.down_proj, hidden, residual=stream, **{"out": x} if in_place else {})
+    return result, cache if fixed else (cache[0], cache[1], cache[2] + 1)
+
+
+def _require_rope(x: Tensor, q_size: int) -> None:
+    """Declining at the step itself would have the stock block call q, k and v again, which may be another pack's."""
+    if not proving.get() and not ours_leads(OPS["fused_rope"], x, q_size // NOMINAL_WIDTH):
+        raise Declined("fused_rope is not ours on this GPU")
 
 
 def _is_new_token(block: Any, *args: Any, **kwargs: Any) -> bool:
-    match kwargs:
-        case {"x": Tensor(shape=(_, 1, _)), "past_key_value": (Tensor() as keys, Tensor(), int(filled))} if not args:
-            return filled < keys.shape[2] and getattr(block.self_attn, "q_norm", None) is not None
-    return False
+    x, cache, attn = kwargs.get("x"), kwargs.get("past_key_value"), block.self_attn
+    if args or x is None or x.shape[1] != 1 or not cache or getattr(attn, "q_norm", None) is None:
+        return False
+    if getattr(attn, "merged_qkv", False) or getattr(block.mlp, "merged_mlp", False):
+        raise Declined("its projections are merged")
+    if type(cache) is _FIXED:
+        return bool(cache.index > 0)
+    match cache:
+        case (Tensor() as keys, Tensor(), int(filled)):
+            return filled < keys.shape[2]
+    raise Declined(f"its cache is a {type(cache).__name__}")
 
 
-def _probe(probe: Probe, x: Tensor, freqs_cis: Any, past_key_value: Cache, **_: Any) -> None:
-    _batch, heads, _capacity, channels = past_key_value[0].shape
-    angles = probe.normal(1, 1, 1, channels // 2, dtype=freqs_cis[0].dtype)
+def _random_cache(probe: Probe, like: Any) -> Any:
+    if type(like) is not _FIXED:
+        _, heads, _, channels = like[0].shape
+        return probe.normal(2, heads, 5, channels), probe.normal(2, heads, 5, channels), 3
+    key, value = (probe.normal(2, 5, *like.key.shape[2:]) for _ in "kv")
+    position = torch.arange(2, 4, dtype=like.position.dtype, device=probe.device)
+    seqlen = (position + 1).to(like.seqlen.dtype)
+    return dataclasses.replace(like, key=key, value=value, index=3, position=position, seqlen=seqlen)
+
+
+def _probe(probe: Probe, x: Tensor, freqs_cis: Any, past_key_value: Any, **_: Any) -> None:
+    real = _rotations(freqs_cis)
+    turns = probe.normal(*[1] * (real.ndim - 3), real.shape[-3], dtype=real.dtype)
+    angles = turns.cos().tile(2), turns.sin(), -turns.sin()
     probe.call(
-        x=probe.stream(2, 1, x.shape[-1]), freqs_cis=(angles.cos().tile(2), angles.sin(), -angles.sin()),
-        past_key_value=(*(probe.normal(2, heads, 5, channels) for _ in "kv"), 3), optimized_attention=probe.attention,
+        x=probe.stream(2, 1, x.shape[-1]), freqs_cis=_rotations(angles) if isinstance(freqs_cis, Tensor) else angles,
+        past_key_value=_random_cache(probe, past_key_value), optimized_attention=probe.attention,
     )  # fmt: skip
-
-
-def _install(patches: Patches, guards: Any) -> None:
-    patches.callback(_latest.clear)
 
 
 BLOCK = Fusion(
     "qwen3_token", "comfy.text_encoders.llama:TransformerBlock", _block, _probe, ("fused_rope",),
     applies=_is_new_token, dry_run=False,
 )  # fmt: skip
-MODEL = Model("Qwen3", (), (BLOCK,), _install)
+MODEL = Model("Qwen3", (), (BLOCK,))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats.base import Format
 from ..formats.table import first_by
 from ..kernels.problems import Epilogue, Linear, Rows, Weight
-from .op import Call, Op
+from .op import Call, Op, case
 from .sample import Sample
 from .shared import DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, linear_cases, linear_input
 
@@ -20,9 +20,28 @@ def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Cal
     return {"input": input, "bias": bias, **weight._asdict()}
 
 
-def _problem(input: Tensor, bias: Tensor | None = None, **fields: Any) -> Linear:
+def with_epilogue(
+    y: Tensor, residual: Tensor | None = None, swiglu_gate: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """In torch, what these ops do with their three optional arguments. Ours overwrites `swiglu_gate`."""
+    if swiglu_gate is not None:
+        y = torch.nn.functional.silu(swiglu_gate) * y
+    if residual is not None:
+        return torch.add(residual, y, out=out)
+    return y if out is None else out.copy_(y)
+
+
+def _problem(
+    input: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    swiglu_gate: Tensor | None = None,
+    out: Tensor | None = None,
+    **fields: Any,
+) -> Linear:
     weight = Weight(**fields)
-    return Linear(Rows(input, rotation=weight.rotation), weight, Epilogue(input.dtype, bias))
+    epilogue = Epilogue(input.dtype, bias, residual, swiglu_gate, 0, swiglu_gate is not None, out)
+    return Linear(Rows(input, rotation=weight.rotation), weight, epilogue)
 
 
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
@@ -31,8 +50,11 @@ def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
     dequantizer = example.format.dequantizer_for(example)
     dequantize = registry.get_implementation(dequantizer, backend, arguments(example, call["input"].dtype))
 
-    def linear(input: Tensor, bias: Tensor | None = None, **fields: Any) -> Tensor:
-        return torch.nn.functional.linear(input, dequantize(**arguments(Weight(**fields), input.dtype)), bias)
+    def linear(**call: Any) -> Tensor:
+        p = _problem(**call)
+        e = p.epilogue
+        y = torch.nn.functional.linear(p.rows.x, dequantize(**arguments(p.weight, e.dtype)), e.bias)
+        return with_epilogue(y, e.residual, e.gate, e.out)
 
     return linear
 
@@ -42,7 +64,14 @@ def _linear(name: str, format: Format) -> Op:
         input, biases = linear_input(s, rows, outputs, depth, bias)
         return float_call(input, format.sample(s, s.outputs(outputs), depth), biases)
 
-    cases = linear_cases(build)
+    def token(s: Sample, epilogue: tuple[str, ...], outputs: int, depth: int) -> Call:
+        return build(s, 1, outputs, depth) | {name: s.normal(1, 1, s.outputs(outputs)) for name in epilogue}
+
+    cases = (
+        *linear_cases(build),
+        case("one token, SwiGLU", token, epilogue=("swiglu_gate",), outputs=1024, depth=2560),
+        case("one token, residual", token, epilogue=("residual", "out"), outputs=1024, depth=4096),
+    )
     return Op(
         name, "linear", _problem, DIRECT_OR_EXPANDED, cases, EXPAND_FOR_MANY_ROWS, _stock, needs=format.dequantizer
     )

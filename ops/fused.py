@@ -31,9 +31,11 @@ def fused_rope(
     v_out: Tensor,
     split_half: bool = False,
     gain_base: float = 0.0,
+    slots: Tensor | None = None,
 ) -> Rope:
     outs = q_out, k_out, v_out
-    return Rope((q, k), freqs_cis, (q_scale, k_scale), eps, split_half, outs=outs, carried=v, gain_base=gain_base)
+    gains = q_scale, k_scale
+    return Rope((q, k), freqs_cis, gains, eps, split_half, outs=outs, carried=v, gain_base=gain_base, slots=slots)
 
 
 def fused_gemm(
@@ -45,10 +47,12 @@ def fused_gemm(
     gate: Tensor | None = None,
     split: int = 0,
     swiglu: bool = False,
+    out: Tensor | None = None,
     **weight: Any,
 ) -> Linear:
     """`weight` holds the fields of a `Weight`."""
-    return Linear(Rows(codes), Weight(**weight), Epilogue(dtype, bias, residual, gate, split, swiglu), row_scales)
+    epilogue = Epilogue(dtype, bias, residual, gate, split, swiglu, out)
+    return Linear(Rows(codes), Weight(**weight), epilogue, row_scales)
 
 
 def _row(name: str, problem: Callable[..., Any], plans: Plans, cases: Any, **options: Any) -> Op:
@@ -89,6 +93,12 @@ def _rope_call(s: Sample, rows: int, heads: tuple[int, int] = (48, 12), **option
     v = k.as_strided(k.shape, k.stride(), k.storage_offset() + heads[1] * 128)
     outs = {f"{name}_out": s.normal(*x.shape) for name, x in (("q", call["q"]), ("k", k), ("v", v))}
     return call | {"v": v, "eps": 1e-5} | outs | options
+
+
+def _fixed_cache_call(s: Sample) -> Call:
+    call = _rope_call(s, 1, (32, 8), split_half=True)
+    caches = {name: s.normal(1, 7, 8, 128).transpose(1, 2) for name in ("k_out", "v_out")}
+    return call | caches | {"slots": torch.full((1,), 5, device=s.device)}
 
 
 def _gemm_call(
@@ -144,6 +154,7 @@ _ROWS_CASES = (
 _ROPE_CASES = (
     *timed(_rope_call, gain_base=1.0),
     case("text encoder, one token", _rope_call, rows=1, heads=(32, 8), split_half=True),
+    case("text encoder, a fixed cache", _fixed_cache_call),
     case("Krea2", _rope_call, "bench", rows=KREA2_TOKENS),
 )
 

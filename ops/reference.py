@@ -32,8 +32,8 @@ def plainly(p: Any) -> Any:
     if isinstance(p, Rope):
         return tuple(out.copy_(result) for out, result in zip(p.outs, results, strict=True))
     if isinstance(p, Linear):
-        e = p.epilogue
-        return e.gate.copy_(results[0]) if e.swiglu and e.gate is not None else results[0].to(e.dtype)
+        out = p.epilogue.destination
+        return results[0].to(p.dtype) if out is None else out.copy_(results[0])
     if not p.levels:
         return p.x.copy_(results[0]) if p.in_place else results[0]
     scales = (results[0].abs().amax(-1, keepdim=True).float() / p.levels).clamp_(min=1e-30)
@@ -77,7 +77,14 @@ def _rope(p: Rope, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
         a, b = x[..., :turned].unflatten(-1, (2, -1) if p.split_half else (-1, 2)).unbind(axis)
         pair = [freqs[..., row, 0] * a + freqs[..., row, 1] * b for row in (0, 1)]
         results.append(torch.cat([torch.stack(pair, axis).flatten(-2), x[..., turned:]], -1))
-    return tuple(results) if p.carried is None else (*results, p.carried.to(dtype))
+    if p.carried is not None:
+        results.append(p.carried.to(dtype))
+    if p.slots is not None:
+        places = p.slots.view(-1, 1, 1, 1).expand_as(results[1])
+        results[1:] = [
+            cache.to(dtype).scatter(2, places, new) for cache, new in zip(p.outs[1:], results[1:], strict=True)
+        ]
+    return tuple(results)
 
 
 @formula.register

@@ -14,21 +14,23 @@ from torch import Tensor
 
 from ..dispatch.backend import claimed_elsewhere
 from ..dispatch.candidates import PLAIN_TENSORS, is_plain
-from ..dispatch.decide import run
+from ..dispatch.decide import ours_leads, run
 from ..dispatch.table import OPS
 from ..formats import fp8
 from ..formats.base import Format
 from ..formats.table import BY_LAYOUT
 from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS, Weight
-from ..ops.float_linears import float_call
+from ..ops.float_linears import float_call, with_epilogue
 from ..ops.op import Call, Op
+from .allocations import unrecorded
 from .origin import has_stock_forward, is_stock
 
 
 @cache
 def _one(device: torch.device) -> Tensor:
-    return torch.ones((), dtype=torch.float32, device=device)
+    with unrecorded():
+        return torch.ones((), dtype=torch.float32, device=device)
 
 
 @cache
@@ -132,10 +134,12 @@ class Borrowed(NamedTuple):
             return OPS[weight.format.int8_linear], weight.format.int8_call(input, weight, self.bias)
         return OPS[weight.format.float_linear], float_call(input, weight, self.bias)
 
-    def linear(self, input: Tensor) -> Tensor:
-        if isinstance(self.weight, Weight):
-            return run(*self.call(input))
-        return torch.nn.functional.linear(input, self.weight, self.bias)
+    def linear(self, input: Tensor, **epilogue: Tensor) -> Tensor:
+        """`epilogue` is as for `with_epilogue`."""
+        if not isinstance(self.weight, Weight):
+            return with_epilogue(torch.nn.functional.linear(input, self.weight, self.bias), **epilogue)
+        op, call = self.call(input)
+        return with_epilogue(run(op, call), **epilogue) if self.int8_rows else run(op, call | epilogue)
 
     def outputs(self, part: slice) -> "Borrowed | None":
         """The layer with only some of its outputs. None where that would repeat work on the input, or cut a block."""
@@ -214,15 +218,22 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
         if isinstance(layer, comfy.ops.fp8_ops.Linear):
             return "ComfyUI multiplies it in fp8"
         return Loan(layer, input, tensor, weight, False)
-    int8_linear, emulated = weight.format.int8_linear, is_emulated(layer)
+    format, emulated = weight.format, is_emulated(layer)
     if emulated:
-        if int8_linear and input.dtype == tensor._params.orig_dtype:
+        if format.int8_linear and input.dtype == tensor._params.orig_dtype:
             return "whether its input is rounded to int8 depends on the version of ComfyUI"
-        stock_op = weight.format.dequantizer_for(weight)
-    elif int8_linear:
-        stock_op = int8_linear
+        stock_op = format.dequantizer_for(weight)
+    elif format.int8_linear:
+        stock_op = format.int8_linear
+    elif format.input_quantizer and _is_one_row(input) and ours_leads(OPS[weight.format.float_linear], input, 1):
+        # One row is bound by reading the weight, so quantizing it for the matrix units only adds launches and error.
+        stock_op = format.input_quantizer
     else:
         return "ComfyUI multiplies it in its own format"
     if claimed_elsewhere(OPS[stock_op]):
         return f"another pack, or `use_backend`, has a say in {stock_op}"
-    return Loan(layer, input, tensor, weight, not emulated)
+    return Loan(layer, input, tensor, weight, stock_op == format.int8_linear)
+
+
+def _is_one_row(input: Tensor) -> bool:
+    return input.ndim > 0 and 0 < input.numel() == input.shape[-1]

@@ -20,10 +20,13 @@ def linear_ops(layer: Any, dtype: torch.dtype, fused: bool = False) -> set[str]:
     format, weight = BY_LAYOUT.get(tensor._layout_cls), stored_weight(tensor)
     if format is None:
         return set()
-    if not is_emulated(layer):
-        return _named(format.int8_linear, format.input_quantizer, format.fused_gemm if fused else None)
     dequantizer = format.dequantizer if weight is None else format.dequantizer_for(weight)
-    if format.int8_linear and dtype == tensor._params.orig_dtype:
+    same_dtype = dtype == tensor._params.orig_dtype
+    if not is_emulated(layer):
+        if format.int8_linear:
+            return _named(format.int8_linear, format.fused_gemm if fused else None)
+        return _named(format.input_quantizer, None if same_dtype else dequantizer)
+    if format.int8_linear and same_dtype:
         return _named(format.int8_linear, dequantizer)  # which of them depends on the version of ComfyUI
     return _named(format.float_linear if weight is not None and format.float_linear else dequantizer)
 

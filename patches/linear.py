@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..dispatch.backend import takes
 from ..dispatch.decide import decision_for, traits_of
+from ..ops.float_linears import with_epilogue
 from .borrow import Loan, borrow, is_dense, is_plain_linear
+from .context import no_fallback
 from .origin import is_stock
 from .undo import Patches
 
@@ -19,50 +21,60 @@ from .undo import Patches
 def _direct_loan(layer: Any, input: Tensor, quantized: bool = False) -> Loan | None:
     if torch.compiler.is_compiling() or comfy.model_management.in_training or is_dense(layer):
         return None
+    if not takes({"input": input}):
+        return None
     loan = borrow(layer, input)
-    if isinstance(loan, str) or not (loan.expands or quantized) or not takes({"input": input}):
+    if isinstance(loan, str) or not (loan.expands or quantized):
         return None
     return None if input.requires_grad or torch.is_autocast_enabled(input.device.type) else loan
 
 
-def direct_linear(layer: Any, input: Tensor, quantized: bool = False) -> Tensor | None:
+def direct_linear(layer: Any, input: Tensor, quantized: bool = False, **epilogue: Tensor) -> Tensor | None:
     """None where the call stays with ComfyUI. `quantized` says that it would reach the same op, by a slower way."""
     loan = _direct_loan(layer, input, quantized)
     if loan is None:
         return None
     with loan as borrowed:
-        return borrowed.linear(input)
+        return borrowed.linear(input, **epilogue)
 
 
-def repeated_product(layer: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
-    """Calls a layer that has no hooks, many times in one run.
+def _form(input: Tensor, epilogue: dict[str, Tensor]) -> tuple[Any, ...]:
+    return type(input), traits_of(input), *epilogue, *map(traits_of, epilogue.values())
+
+
+def repeated_product(layer: Any, example: Tensor, **epilogue: Tensor) -> Callable[..., Tensor]:
+    """Calls a layer that has no hooks, many times in one run. Each call may have an epilogue, as for `with_epilogue`.
 
     For a weight that stays on the GPU, the loan and the decision are made once, which is two thirds of a one-row
     GEMM's time. The result then keeps that weight alive.
     """
-    if not is_plain_linear(layer):
-        return layer.forward
 
-    def anew(input: Tensor) -> Tensor:
-        result = direct_linear(layer, input)
-        return layer.forward(input) if result is None else result
+    def by_the_layer(input: Tensor, **epilogue: Tensor) -> Tensor:
+        with no_fallback():
+            return with_epilogue(layer.forward(input), **epilogue)
 
+    def anew(input: Tensor, **epilogue: Tensor) -> Tensor:
+        result = direct_linear(layer, input, False, **epilogue)
+        return by_the_layer(input, **epilogue) if result is None else result
+
+    if not is_plain_linear(layer) or is_dense(layer):
+        return by_the_layer
     loan = _direct_loan(layer, example)
     if loan is None or not loan.resident:
         return anew
     with loan as borrowed:
         op, call = borrowed.call(example)
-        gemm = decision_for(op, call).run
+        gemm = decision_for(op, call | epilogue).run
         # Detached, a parameter keeps its memory even if the layer is moved.
         stored = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
     del stored["input"]
-    weight, bias, traits = layer.weight, layer.bias, traits_of(example)
+    weight, bias, form = layer.weight, layer.bias, _form(example, epilogue)
 
-    def again(input: Tensor) -> Tensor:
+    def again(input: Tensor, **epilogue: Tensor) -> Tensor:
         same = layer._parameters.get("weight") is weight and layer._parameters.get("bias") is bias
-        if same and not (layer.weight_function or layer.bias_function) and traits_of(input) == traits:
-            return gemm(input=input, **stored)
-        return anew(input)
+        if same and not (layer.weight_function or layer.bias_function) and _form(input, epilogue) == form:
+            return gemm(input=input, **stored, **epilogue)
+        return anew(input, **epilogue)
 
     return again
 

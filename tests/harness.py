@@ -71,7 +71,8 @@ def ours(name, **call):
 
 def eager(name, **call):
     """Leaves the call's tensors as they are."""
-    call = copy.deepcopy(call) if name.endswith("_") or OPS[name].family == "fusion" else call
+    if name.endswith("_") or OPS[name].family == "fusion" or "out" in call:
+        call = copy.deepcopy(call)
     return bind(_row(name, call), "eager", GPU, call)(**call)
 
 

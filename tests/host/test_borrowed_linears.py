@@ -1,7 +1,10 @@
 """Single layers of ComfyUI's: which are multiplied from the stored weight, and that the rest stay as they were."""
 
 import dataclasses
+import gc
+import weakref
 
+import comfy_kitchen
 import pytest
 import torch
 
@@ -104,10 +107,106 @@ def test_an_integer_layer_reaches_the_op_that_its_weight_would(make, device, tri
 @pytest.mark.parametrize("where", [type, lambda layer: layer], ids=["class", "instance"])
 @pytest.mark.parametrize(("format", "emulated"), [("fp8", True), ("int8", False)])
 @torch.inference_mode()
-def test_another_packs_product_is_kept(make, device, monkeypatch, format, emulated, where):
+def test_another_packs_gemm_is_kept(make, device, monkeypatch, format, emulated, where):
     layer, theirs = make(format, emulated=emulated), rows(device, 1, 64)
     monkeypatch.setattr(where(layer), "_forward", lambda *arguments: theirs)
     assert layer(rows(device, 1, 256, dtype=torch.bfloat16)) is theirs
+
+
+@pytest.mark.parametrize("decorator", [torch.no_grad(), torch.compiler.disable], ids=["no_grad", "disable"])
+@pytest.mark.parametrize("method", ["_forward", "forward_comfy_cast_weights"])
+@torch.inference_mode()
+def test_a_decorator_does_not_hide_another_packs_method(make, device, installed, method, decorator):
+    """It was there before us, so that our patch lies over it."""
+    installed.uninstall()
+    layer, theirs = make("fp8"), rows(device, 1, 64)
+    setattr(type(layer), method, decorator(lambda *arguments, **options: theirs))
+    installed.install()
+    assert layer(rows(device, 1, 256)) is theirs
+
+
+@pytest.mark.parametrize(("format", "emulated", "op"), [("fp8", True, "fp8_linear"), ("int8", False, "int8_linear")])
+@torch.inference_mode()
+def test_the_precision_may_be_set_on_the_class(make, device, format, emulated, op):
+    from comfyui_amd_kernels.patches.borrow import borrow
+
+    layer, input = make(format, emulated=emulated), rows(device, 3, 256, dtype=torch.bfloat16)
+    type(layer)._full_precision_mm = vars(layer).pop("_full_precision_mm")
+    with borrow(layer, input) as borrowed:
+        assert borrowed.call(input)[0].name == op
+
+
+class Tagged(torch.Tensor):
+    """As ComfyUI-GGUF's tensors, which spread to the activations."""
+
+
+@pytest.mark.parametrize(("format", "emulated", "op"), [("fp8", True, "fp8_linear"), ("int8", False, "int8_linear")])
+@torch.inference_mode()
+def test_an_input_that_is_only_tagged_is_served(make, device, triton, format, emulated, op):
+    layer, input = make(format, emulated=emulated), rows(device, 3, 256, dtype=torch.bfloat16)
+    result = layer(input.as_subclass(Tagged))
+    assert list(triton.served) == [(op, "triton")] and torch.equal(result, layer(input))
+
+
+def test_an_input_that_changes_torchs_functions_is_not(make, device, triton):
+    class Negating(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return -result if function is torch.nn.functional.linear else result
+
+    layer, input = make("fp8"), rows(device, 3, 256)
+    assert difference(layer(input.as_subclass(Negating)), -stock(layer, input)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("format", "emulated", "op"), [("fp8", True, "dequantize_per_tensor_fp8"), ("int8", False, "int8_linear")]
+)
+@torch.inference_mode()
+def test_a_hook_on_the_registry_and_use_backend_are_obeyed(make, device, monkeypatch, launches, format, emulated, op):
+    from comfyui_amd_kernels.patches.borrow import borrow
+
+    layer, input = make(format, emulated=emulated), rows(device, 3, 256, dtype=torch.bfloat16)
+    with comfy_kitchen.use_backend("eager"):
+        assert op in borrow(layer, input) and torch.equal(layer(input), stock(layer, input))
+    asked, find = [], comfy_kitchen.registry.get_implementation
+    monkeypatch.setattr(
+        comfy_kitchen.registry, "get_implementation", lambda name, **_: asked.append(name) or find(name, "eager")
+    )
+    layer(input)
+    assert op in borrow(layer, input) and asked == [op] and not launches
+
+
+def test_the_classes_of_a_dropped_model_are_freed(make, device, triton, installed):
+    kinds = []
+    for _ in range(50):
+        layer = make("fp8", outputs=16, depth=16)
+        layer(rows(device, 1, 16))
+        kinds.append(weakref.ref(type(layer)))
+    gc.collect()
+    assert [kind() for kind in kinds if kind()] == [type(layer)] and ("fp8_linear", "triton") in triton.served
+    assert hasattr(type(layer).forward_comfy_cast_weights, "__wrapped__")
+    installed.uninstall()
+    assert not hasattr(type(layer).forward_comfy_cast_weights, "__wrapped__")
+
+
+@pytest.mark.parametrize("emulated", [True, False], ids=["emulated", "native"])
+@pytest.mark.parametrize("format", ["fp8_native", "nvfp4", "mxfp8", "int8", "int8_unrotated", "w4a4", "w4a8"])
+@torch.inference_mode()
+def test_a_layer_calls_the_ops_that_it_is_expected_to(make, device, triton, format, emulated):
+    from comfyui_amd_kernels.patches.layer_ops import linear_ops, merge_ops
+
+    layer = make(format, emulated=emulated)
+    if not emulated and format in ("fp8_native", "nvfp4", "mxfp8"):
+        layer._forward = lambda input, weight, bias: input  # few machines multiply all three
+        layer._full_precision_mm = False
+    expected = linear_ops(layer, torch.float16), merge_ops(layer)
+    layer(rows(device, 32, 256, dtype=torch.float16))
+    assert set(dict(list(triton.served))) == expected[0]
+    triton.served.clear(), triton.decisions.clear()
+    layer.set_weight(layer.convert_weight(layer.weight.to(torch.float16)), seed=7)
+    assert set(dict(list(triton.served))) == expected[1]
+    assert not linear_ops(torch.nn.Linear(2, 2), torch.float16) and not merge_ops(torch.nn.ReLU())
 
 
 def _new_weight(layer, input):

@@ -5,6 +5,7 @@ from comfyui_amd_kernels.dispatch.candidates import bind, plan_of, problem_of
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.formats.fp8 import E4M3
 from comfyui_amd_kernels.formats.int8 import INT8
+from comfyui_amd_kernels.formats.table import BY_QUANT_FORMAT
 from comfyui_amd_kernels.formats.w4a8 import BY_BITS
 from comfyui_amd_kernels.kernels.gemm import DEEPEST
 from comfyui_amd_kernels.kernels.linear import DirectPlan
@@ -12,6 +13,7 @@ from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.kernels.problems import FLOATS, Decode, Epilogue, Linear, Rows, Weight
 from comfyui_amd_kernels.kernels.rows import RowsPlan
 from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
+from comfyui_amd_kernels.ops.float_linears import float_call
 from comfyui_amd_kernels.ops.int8 import linear_call
 from comfyui_amd_kernels.ops.reference import formula, hadamard, meaning
 from harness import (
@@ -164,6 +166,23 @@ def test_float_rows_meet_an_integer_weight_unquantized(seed):
     name = call["format"].float_linear
     call["input"] = draw.normal(draw.pick(1, 5), columns)
     _assert_gemm(name, call, planned(name, call, plan=draw.pick(*OPS[name].plans)))
+
+
+@seeds(10)
+def test_a_linear_with_float_rows_takes_a_tokens_epilogues(seed):
+    draw, format = Draw(seed), [each for each in BY_QUANT_FORMAT.values() if each.float_linear][seed % 7]
+    call = float_call(draw.normal(draw.pick(1, 3), 256), format.sample(draw, 16, 256), draw.pick(None, draw.normal(16)))
+    y = ours(format.float_linear, **call).double()
+    other, new = draw.normal(*y.shape), draw.normal(*y.shape)
+    for epilogue, want in (
+        ({"residual": draw.view(other)}, y + other),
+        ({"residual": other, "out": new}, y + other),
+        ({"swiglu_gate": other.clone()}, y * torch.nn.functional.silu(other.double())),
+        ({"residual": other, "out": other}, y + other),
+    ):
+        result = ours(format.float_linear, **call, **epilogue)
+        assert result is epilogue.get("out", epilogue.get("swiglu_gate", result))
+        assert_rounded(result, want, noise=torch.finfo(draw.dtype).eps + 1e-5, size=float(y.abs().max()))
 
 
 @pytest.mark.parametrize("tiles_a_launch", [1, 4, 7])

@@ -159,3 +159,24 @@ def test_the_whole_of_a_packed_video_projection():
     result = ours("apply_rope1", x=q, freqs_cis=freqs)
     assert_rounded(result[:, ::93], exact("apply_rope1", {"x": q[:, ::93], "freqs_cis": freqs[:, ::93]})[0])
     assert not result.isnan().any()
+
+
+@seeds(8)
+def test_a_token_goes_to_each_caches_slot_and_nowhere_else(seed):
+    """A slot outside the cache writes nothing: only the GPU knows it."""
+    draw = Draw(seed)
+    batch, capacity, channels = draw.pick(1, 2, 3), draw.pick(1, 4, 9), draw.pick(16, 64, 128)
+    q, k, v = (draw.normal(batch, heads, 1, channels) for heads in (6, 3, 3))
+    call = {"q": q, "k": k, "v": v, "freqs_cis": draw.near(1.0, 1, 1, 1, channels // 2, 2, 2), "eps": 1e-6}
+    call |= {"q_scale": draw.normal(channels), "k_scale": draw.normal(channels), "split_half": draw.chance()}
+    outs = {f"{name}_out": torch.empty_like(call[name]) for name in "qkv"}
+    want_q, *news = ours("fused_rope", **call, **outs)
+    slots = [draw.pick(*range(capacity), *range(capacity), -1, capacity, 2**32) for _ in range(batch)]
+    caches = [draw.normal(batch, capacity, 3, channels).transpose(1, 2) for _ in "kv"]
+    wanted = [cache.clone() for cache in caches]
+    for want, new in zip(wanted, news, strict=True):
+        for at, slot in enumerate(slots):
+            if 0 <= slot < capacity:
+                want[at, :, slot] = new[at, :, 0]
+    ours("fused_rope", **call, q_out=q, k_out=caches[0], v_out=caches[1], slots=torch.tensor(slots, device=q.device))
+    assert all(map(torch.equal, (q, *caches), (want_q, *wanted)))
