@@ -3,8 +3,8 @@
 With the weights read directly, a token's time goes to launching small kernels. This puts the norms of q and k, their
 rope and both writes to the cache in one launch, in place of twelve, and the SwiGLU and both residuals in the GEMMs.
 
-ComfyUI may capture a call as a graph and replay it for later tokens. So nothing here waits for the GPU, keeps memory
-or remembers a tensor's values, and a fixed cache's position is read on the device.
+ComfyUI may capture a call as a graph and replay it for later tokens. So with a fixed cache nothing here waits for the
+GPU, keeps memory or remembers a tensor's values, and the position is read on the device.
 """
 
 import dataclasses
@@ -26,6 +26,7 @@ from ..fusion.proof import Probe, proving
 from ..fusion.steps import run_step, shared_eps
 from ..kernels.plan import Declined
 from ..kernels.problems import NOMINAL_WIDTH
+from ..patches.allocations import unrecorded
 from ..patches.context import no_fallback
 from ..patches.linear import repeated_product
 from ..patches.runs import KEY
@@ -42,7 +43,19 @@ def _rotations(angles: Any) -> Tensor:
         return angles
     cos, sin, minus_sin = angles
     first, second = cos.chunk(2, -1)
-    return torch.stack([first, minus_sin, sin, second], -1).unflatten(-1, (2, 2))
+    # Flat, because with more than four axes torch copies each part in a launch of its own.
+    return torch.stack([part.flatten() for part in (first, minus_sin, sin, second)], -1).view(*sin.shape, 2, 2)
+
+
+def _shared_rotations(angles: Any, filled: int) -> Tensor:
+    """Made once for all the blocks of a token, and freed with the angles. Not for a call that may be replayed."""
+    if isinstance(angles, Tensor):
+        return angles
+    state = vars(angles[0])
+    if KEY not in state or state[KEY][0] != filled:
+        with unrecorded():
+            state[KEY] = filled, _rotations(angles)
+    return state[KEY][1]
 
 
 def _gain(norm: Any, x: Tensor) -> Tensor:
@@ -99,8 +112,9 @@ def _block(
 
     rows, by_head = _normed(block.input_layernorm, x), (len(x), -1, 1, attn.head_dim)
     q, k, v = (project(linear, rows).view(by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj))
+    rotations = _rotations(freqs_cis) if fixed else _shared_rotations(freqs_cis, cache[2])
     rope = partial(
-        run_step, "fused_rope", q=q, k=k, v=v, freqs_cis=_rotations(freqs_cis), q_scale=_gain(attn.q_norm, x),
+        run_step, "fused_rope", q=q, k=k, v=v, freqs_cis=rotations, q_scale=_gain(attn.q_norm, x),
         k_scale=_gain(attn.k_norm, x), eps=shared_eps(attn.q_norm, attn.k_norm), split_half=True, q_out=q,
     )  # fmt: skip
     mixed = _attend_fixed(rope, q, cache) if fixed else _attend_growing(rope, q, cache, optimized_attention)

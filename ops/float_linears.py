@@ -16,8 +16,11 @@ from .shared import DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, linear_cases, line
 
 
 def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Call:
-    """The weight goes as its fields, because a decision looks at each tensor of a call."""
-    return {"input": input, "bias": bias, **weight._asdict()}
+    """The weight goes as its fields, because a decision looks at each tensor of a call. Each one takes time there."""
+    call = {"input": input, "bias": bias, "format": weight.format, "data": weight.data, "scale": weight.scale}
+    if weight.block or weight.rotation:
+        call |= weight._asdict()
+    return call
 
 
 def with_epilogue(
@@ -33,13 +36,16 @@ def with_epilogue(
 
 def _problem(
     input: Tensor,
+    format: Format,
+    data: Tensor,
+    scale: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     swiglu_gate: Tensor | None = None,
     out: Tensor | None = None,
     **fields: Any,
 ) -> Linear:
-    weight = Weight(**fields)
+    weight = Weight(format, data, scale, **fields)
     epilogue = Epilogue(input.dtype, bias, residual, swiglu_gate, 0, swiglu_gate is not None, out)
     return Linear(Rows(input, rotation=weight.rotation), weight, epilogue)
 

@@ -56,7 +56,7 @@ def stored_weight(tensor: Any) -> Weight | None:
         weight = format.of_layer(data, params)
     except (Declined, ValueError):
         return None
-    return weight if (*data.shape[:-1], weight.columns) == params.orig_shape and data.ndim == 2 else None
+    return weight if data.ndim == 2 and (data.shape[0], weight.columns) == params.orig_shape else None
 
 
 def is_plain_linear(layer: Any) -> bool:
@@ -139,6 +139,8 @@ class Borrowed(NamedTuple):
         if not isinstance(self.weight, Weight):
             return with_epilogue(torch.nn.functional.linear(input, self.weight, self.bias), **epilogue)
         op, call = self.call(input)
+        if not epilogue:
+            return run(op, call)
         return with_epilogue(run(op, call), **epilogue) if self.int8_rows else run(op, call | epilogue)
 
     def outputs(self, part: slice) -> "Borrowed | None":

@@ -39,7 +39,8 @@ def direct_linear(layer: Any, input: Tensor, quantized: bool = False, **epilogue
 
 
 def _form(input: Tensor, epilogue: dict[str, Tensor]) -> tuple[Any, ...]:
-    return type(input), traits_of(input), *epilogue, *map(traits_of, epilogue.values())
+    form = type(input), traits_of(input)
+    return (*form, *epilogue, *map(traits_of, epilogue.values())) if epilogue else form
 
 
 def repeated_product(layer: Any, example: Tensor, **epilogue: Tensor) -> Callable[..., Tensor]:
@@ -71,7 +72,8 @@ def repeated_product(layer: Any, example: Tensor, **epilogue: Tensor) -> Callabl
     weight, bias, form = layer.weight, layer.bias, _form(example, epilogue)
 
     def again(input: Tensor, **epilogue: Tensor) -> Tensor:
-        same = layer._parameters.get("weight") is weight and layer._parameters.get("bias") is bias
+        parameters = layer._parameters
+        same = parameters.get("weight") is weight and parameters.get("bias") is bias
         if same and not (layer.weight_function or layer.bias_function) and _form(input, epilogue) == form:
             return gemm(input=input, **stored, **epilogue)
         return anew(input, **epilogue)

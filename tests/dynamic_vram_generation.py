@@ -14,7 +14,9 @@ def start():
     importlib.import_module("comfyui_amd_kernels.testbed.comfyui").import_comfyui()
     import comfy.memory_management
     import comfy.model_patcher
+    from host import tiny
 
+    tiny.weights("qwen", "fp8")  # now: under dynamic VRAM a new layer has no weight to take the shape of
     assert comfy_aimdo.control.init_devices([(0, 0)])
     comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
     comfy.memory_management.aimdo_enabled = True
