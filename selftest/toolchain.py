@@ -88,7 +88,8 @@ def diagnose(error: str) -> Trouble:
     if says(_missing(r"Python\.h") + "|" + _missing(r"pyconfig\.h")):
         return Trouble("Python's C headers are missing, and Triton needs them.", _get_python_headers())
     if says(r"(open|find).{0,20}python3\d+t?\.lib|library 'python3\d+t?' not found"):
-        return Trouble("Python's libs folder is missing, and Triton links against it.", _get_python_headers())
+        remedy = f"Copy the libs folder of any Python {sysconfig.get_python_version()} into {sys.base_prefix}."
+        return Trouble("Python's libs folder is missing, and Triton links against it.", remedy)
     if says(_missing(r"hip[/\\]hip_runtime\.h")):
         return Trouble("This Triton comes without HIP's headers.", _get_triton())
     if says(r"Failed to find C compiler"):
@@ -98,8 +99,9 @@ def diagnose(error: str) -> Trouble:
         return Trouble(f"{cause}, so Triton cannot compile its C helper.", _get_compiler())
     if (compiler := os.environ.get("CC")) and says(rf"Errno (2|13)\].*{re.escape(repr(compiler))}|WinError 2\]"):
         return Trouble(f"The C compiler that CC names, {compiler}, cannot be started.", "Correct CC, or unset it.")
-    if says(r"ROCm linker .* not found"):
-        return Trouble("This Triton finds no linker for AMD.", "Install lld, or Triton 3.5 or later.")
+    if says(r"ROCm linker .* not found|ld\.lld: error: unknown abi version"):
+        remedy = "Install Triton 3.5 or later, or name the ld.lld of LLVM 19 or later in TRITON_HIP_LLD_PATH."
+        return Trouble("This Triton finds no linker that is new enough for AMD.", remedy)
     if card := says(r"unsupported target: '(gfx\w+)'|'(gfx\w+)' is not a recognized processor"):
         return _unsupported(card[1] or card[2])
     if says(r"2 active drivers"):
