@@ -42,8 +42,8 @@ class Fusion(NamedTuple):
     name: str  # in the status
     target: str  # "module:Class"
     # Takes the block and the arguments that it knows, changes none of them, and raises `Declined` for a call that it
-    # does not restate. With a parameter `in_place`, it may write its result to its streams when that is true. With a
-    # parameter `stock`, it gets the stock method.
+    # does not restate. With a parameter `in_place`, it may write its results to its streams when that is true, as its
+    # last step. With a parameter `stock`, it gets the stock method.
     fused: Callable[..., Any]
     # Takes a `Probe` and the real call's arguments by name, and makes small calls like it. None restates nothing.
     probe: Callable[..., None] | None
@@ -211,8 +211,8 @@ class Guard:
             raise Declined(run.refused[block])
         try:
             kind = self._kind_of(block)
-        except Declined as refusal:
-            run.refused[block] = str(refusal)
+        except Exception as error:
+            run.refused[block] = _reason(error)
             raise
         form = (x.device, x.dtype, x.ndim, *map(type, args), *kwargs, *map(type, kwargs.values()))
         return (kind.token, form, x.shape, overridden), kind
@@ -270,10 +270,8 @@ class Guard:
         ours, stock = (Probe(x, forward, call, self.fusion.streams) for forward in (self._fused, self._stock))
         try:
             proof = compare(ours, stock, run)
-        except Declined as refusal:
-            return Proof(str(refusal))
         except Exception as error:
-            no_fallback.raised(error)
+            no_fallback.raised(error)  # no one else's code has run, and nothing real has changed
             proof = Proof(_reason(error))
         self.has_failed |= proof.failure is not None
         return proof

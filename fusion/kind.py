@@ -1,6 +1,6 @@
 """Blocks that must behave alike, and the check on each call that a block is still one of them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import nn
 
 from ..kernels.plan import Declined
-from ..patches.origin import has_stock_forward, is_hooked, is_own_method, is_stock, submodules
+from ..patches.origin import HOOKS, has_global_hooks, has_stock_forward, is_own_method, is_stock, submodules
 from .host_code import Entry, HostCode
 
 _HOOKED = "a layer is hooked or wrapped, as by a bypass LoRA"
@@ -59,27 +59,39 @@ class Kind:
         self.compiled: set[Hashable] = set()
 
 
+class _Attributes:
+    def __init__(self, places: list[tuple[int, str]]) -> None:
+        self._parts, self._names = [at for at, _ in places], [name for _, name in places]
+
+    def read(self, states: list[dict[str, Any]]) -> Iterator[Any]:
+        return map(dict.get, map(states.__getitem__, self._parts), self._names)
+
+
 class _Snapshot:
-    """What a block was when it was inspected. It holds none of its modules, and so none of their weights."""
+    """What a block was when it was inspected. It holds none of its modules, and so none of their weights.
+
+    It is checked on every call, so it is laid out for `map`: a loop in Python would take three times as long.
+    """
 
     def __init__(self, kind: Kind, parts: list[Any], settings: list[dict[str, Any]], entry: str) -> None:
         self.kind, self._types = kind, list(map(type, parts))
-        self._places = [at for at, found in enumerate(settings) for _ in found]
-        self._names = [name for found in settings for name in found]
+        self._settings = _Attributes([(at, name) for at, found in enumerate(settings) for name in found])
         self._values = [value for found in settings for value in found.values()]
-        self._methods = frozenset(kind.code.methods)
-        self._root_methods = self._methods - {entry, "forward"}  # whatever wraps those has run already
+        methods = [[name for name in kind.code.methods if hasattr(type(part), name)] for part in parts]
+        # Whatever hooks or wraps the block's own call has run already.
+        names = [{*methods[0]} - {entry, "forward"}, *((*HOOKS, *names) for names in methods[1:])]
+        self._places = [(at, name) for at, found in enumerate(names) for name in found]
+        self._hooks = _Attributes(self._places)
 
-    def is_hooked(self, parts: list[Any]) -> bool:
-        root = parts[0]
-        replaced = vars(root).keys() & self._root_methods
-        return is_hooked(parts[1:], self._methods) or not all(is_own_method(root, name) for name in replaced)
+    def fits(self, parts: list[Any], states: list[dict[str, Any]]) -> bool:
+        same = list(map(type, parts)) == self._types and list(self._settings.read(states)) == self._values
+        return same and self.kind.code.is_unchanged()
 
-    def fits(self, parts: list[Any]) -> bool:
-        if list(map(type, parts)) != self._types:
+    def is_hooked(self, parts: list[Any], states: list[dict[str, Any]]) -> bool:
+        """Whether a hook, or a method set on an instance, changes what calling a part does."""
+        if not any(self._hooks.read(states)):
             return False
-        states = map(_state_of, map(parts.__getitem__, self._places))
-        return list(map(dict.get, states, self._names)) == self._values and self.kind.code.is_unchanged()
+        return any(states[at].get(name) and not is_own_method(parts[at], name) for at, name in self._places)
 
 
 class Inspector:
@@ -94,9 +106,10 @@ class Inspector:
     def kind_of(self, block: Any) -> Kind:
         """Raises `Declined` unless all that fused code would skip is the host's own."""
         parts, snapshot = submodules(block), self._snapshots.get(block)
-        if snapshot is None or not snapshot.fits(parts):
+        states = list(map(_state_of, parts))
+        if snapshot is None or not snapshot.fits(parts, states):
             snapshot = self._snapshots[block] = self._inspect(parts)
-        if snapshot.is_hooked(parts):
+        if snapshot.is_hooked(parts, states) or (len(parts) > 1 and has_global_hooks()):
             raise Declined(_HOOKED)
         return snapshot.kind
 

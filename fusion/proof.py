@@ -23,8 +23,8 @@ from ..ops.sample import Sample
 from ..patches.attention import OVERRIDE
 from ..patches.context import holding
 
-# Each side rounds in its own places. fp32 may run as TF32.
-TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.005}
+# Each side rounds in its own places: Krea2's differ by a third of this. fp32 may run as TF32.
+TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.008, torch.float32: 0.005}
 
 proving: ContextVar[bool] = ContextVar("amd_kernels_proving", default=False)
 

@@ -86,7 +86,8 @@ class _Prompt(comfy.conds.CONDRegular):
     The run keeps the latest upload, and only that: it is the tensor that stock holds throughout a step.
     """
 
-    def __init__(self, cond: Tensor, place: tuple[torch.device, torch.dtype], state: dict[str, Any]) -> None:
+    def __init__(self, cond: Tensor, place: Any = None, state: Any = None) -> None:
+        """`place` is a device and a dtype, and `state` is the run's."""
         self.cond, self._place, self._state = cond, place, state
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -102,7 +103,7 @@ class _Prompt(comfy.conds.CONDRegular):
 
     def concat(self, others: list[Any]) -> Tensor:
         parts = [self.cond, *(other.cond for other in others)]
-        if run_state() is not self._state:  # another GPU's thread, or a later run
+        if self._state is None or run_state() is not self._state:  # another GPU's thread, or a later run
             return torch.cat(parts)
         key = [(part.data_ptr(), part.shape, part.stride()) for part in parts]
         kept = self._state.pop("prompt", None)

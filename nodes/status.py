@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..patches import left_out
 from ..patches.runs import Binding
 from .controls import setting_of
 
@@ -46,6 +47,13 @@ def bound_output(
     return io.NodeOutput(bound, ui={"text": [_summary(binding)], "amd_kernels": [key]})
 
 
+def _served(binding: Binding) -> dict[tuple[str, str], str]:
+    served = binding.scope.served.copy()
+    if binding.setting.enabled:
+        served |= {(name, "left out"): reason for name, reason in left_out().items()}
+    return served
+
+
 def last_runs() -> dict[str, dict[str, Any]]:
     """Plain JSON values, by key. Safe to call from another thread during a run."""
     return {
@@ -55,7 +63,7 @@ def last_runs() -> dict[str, dict[str, Any]]:
             "enabled": binding.setting.enabled,
             "served": [
                 {"op": op, "implementation": implementation, "reason": reason}
-                for (op, implementation), reason in binding.scope.served.copy().items()
+                for (op, implementation), reason in _served(binding).items()
             ],
         }
         for key, (node_id, binding) in _records.copy().items()

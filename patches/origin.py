@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterable, Set
 from contextlib import suppress
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -23,6 +22,7 @@ def folder_of(module: Any) -> str:
 
 _HOST = tuple(map(folder_of, (comfy.ops, torch, comfy_kitchen, einops)))
 _STANDARD = ("builtins", "contextlib", "functools")  # whose decorators and types the host uses
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 METHODS = frozenset({"forward", "_forward", "_conv_forward", "forward_comfy_cast_weights"})
 
 _decorated: WeakKeyDictionary[FunctionType, bool] = WeakKeyDictionary()
@@ -58,7 +58,6 @@ def is_stock(function: Any) -> bool:
         if function.__closure__ is None:
             return function.__code__.co_filename.startswith(_HOST)
         if (known := _decorated.get(function)) is None:
-            _decorated[function] = True  # it may enclose itself
             known = _decorated[function] = _is_stock_closure(function)
         return known
     if isinstance(function, MethodType):
@@ -74,10 +73,16 @@ def is_stock(function: Any) -> bool:
 
 
 def _is_stock_closure(function: FunctionType) -> bool:
-    if (beneath := beneath_ours(function)) is not function:
-        return is_stock(beneath)
-    known = function.__code__.co_filename.startswith(_HOST) or function.__globals__.get("__name__") in _STANDARD
-    return known and all(map(is_stock, enclosed(function)))
+    found: list[Any] = [beneath_ours(function)]
+    for inner in found:
+        if type(inner) is not FunctionType:
+            if not is_stock(inner):
+                return False
+        elif inner.__code__.co_filename.startswith(_HOST) or inner.__globals__.get("__name__") in _STANDARD:
+            found += [held for held in map(beneath_ours, enclosed(inner)) if held not in found]  # it may hold itself
+        else:
+            return False
+    return True
 
 
 def has_stock_forward(kind: Any) -> bool:
@@ -95,14 +100,7 @@ def is_own_method(module: Any, name: str) -> bool:
     )
 
 
-def is_hooked(modules: Iterable[Any], methods: Set[str] = METHODS) -> bool:
-    """Whether a hook, or one of these methods set on an instance, changes what calling any of them does."""
-    for module in modules:
-        state = module.__dict__
-        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            return True
-        if not state.keys().isdisjoint(methods) and not all(is_own_method(module, n) for n in state.keys() & methods):
-            return True
+def has_global_hooks() -> bool:
     registry = torch.nn.modules.module
     return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
 
@@ -111,9 +109,9 @@ def submodules(root: Any) -> list[Any]:
     """The module and all below it, breadth first, in a tenth of the time that `modules()` takes."""
     found = [root]
     for module in found:
-        if module is not None and (children := module._modules):
-            found += children.values()
-    return [module for module in found if module is not None]
+        if children := module._modules:
+            found += [child for child in children.values() if child is not None]
+    return found
 
 
 def is_compiled(model: Any) -> bool:

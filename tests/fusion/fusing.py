@@ -15,7 +15,7 @@ def assert_close(ours, stock, quantized=False):
 
 
 def sample(model, setting, **options):
-    """Two steps through the node, so that a block runs after the one that was compared. Gives what served, too."""
+    """Two steps through the node. Gives what served, too."""
     from host import tiny
 
     from comfyui_amd_kernels.patches.runs import Binding, bind_model

@@ -45,21 +45,27 @@ def tiny_model(comfyui, device, name):
 
 def reached_by(model, arguments):
     """(owner, name) of every function and method of ComfyUI's and of torch.nn's that a stock call is seen to run."""
-    ran = set()
-    sys.setprofile(lambda frame, event, builtin: ran.add(builtin if event == "c_call" else frame.f_code))
+    ran, homes = set(), {"torch.nn.functional"}
+
+    def note(frame, event, builtin):
+        ran.add(builtin if event == "c_call" else frame.f_code)
+        if frame.f_globals.get("__name__", "").startswith("comfy."):
+            homes.add(frame.f_globals["__name__"])
+
+    sys.setprofile(note)
     try:
         with torch.inference_mode(), Scope(OFF).active():
             model(**arguments())
     finally:
         sys.setprofile(None)
-    owners = [module for name, module in sys.modules.items() if name.startswith(("comfy.ldm.", "comfy.ops"))]
-    owners += [sys.modules["comfy.model_management"], torch.nn.functional]
+    owners = [sys.modules[name] for name in sorted(homes)]
     owners += dict.fromkeys(base for part in model.modules() for base in type(part).__mro__[:-1])
     return [
         (owner, name)
         for owner in owners
         for name, value in sorted(vars(owner).items())
-        if owner is not torch.nn.Module and name[:2] != "__" and isinstance(value, FunctionType | BuiltinFunctionType)
+        if owner is not torch.nn.Module and isinstance(value, FunctionType | BuiltinFunctionType)
+        if not name.startswith(("_", "has_torch_function") if owner is torch.nn.functional else "__")
         if getattr(getattr(value, "__wrapped__", value), "__code__", value) in ran
     ]
 

@@ -49,6 +49,7 @@ def test_native_fp8_keeps_its_own_product(tiny):
     assert difference(ours, stock) < 0.06
 
 
+@pytest.mark.every_pair
 @models
 def test_batches_with_cfg(tiny, name):
     assert_fused(name, *both(tiny.model(name, "int8"), cfg=1.5, batch=2), quantized=True)
@@ -205,7 +206,6 @@ def test_the_node_turns_fusion_off(tiny):
 def test_cancel_stops_within_a_block(comfyui, tiny, launches, format):
     management, model = comfyui.model_management, tiny.model("krea2", format)
     steps, last = [], model.model.diffusion_model.blocks[-1]
-    # In the second step, where no comparison runs the stock block.
     last.register_forward_pre_hook(lambda *_: launches.clear() or management.interrupt_current_processing(bool(steps)))
     with pytest.raises(management.InterruptProcessingException):
         sample(model, OURS, callback=lambda *_: steps.append(1))

@@ -11,7 +11,6 @@ import torch
 from fusing import OFF, OURS, assert_close, assert_left_alone, both, build, call, difference, joined, paths, sample
 from host.helpers import written_in
 
-import comfyui_amd_kernels
 from comfyui_amd_kernels import models, patches
 from comfyui_amd_kernels.dispatch.scope import Scope
 
@@ -58,11 +57,15 @@ def described(value):
     return sorted(value) if isinstance(value, dict) else value
 
 
-@pytest.mark.parametrize("kind", ["krea2", "double", "single"])
-def test_foreign_code_is_called_as_stock_calls_it(comfyui, device, kind):
+@pytest.mark.parametrize(
+    ("kind", "declines"), [("krea2", False), ("double", False), ("single", False), ("single", True)]
+)
+def test_foreign_code_is_called_as_stock_calls_it(comfyui, device, kind, declines):
     """An attention override, and layers like ComfyUI-GGUF's. The comparison and the dry run count too."""
     block, arguments = build(comfyui, device, kind)
-    calls = []
+    calls, changes = [], {}
+    if declines:  # after its first linear, for having more positions than tokens
+        changes["pe"] = arguments()["pe"].repeat(1, 1, 2, 1, 1, 1)
 
     def override(host, *args, **kwargs):
         calls.append(repr([*map(described, args), {name: described(kwargs[name]) for name in sorted(kwargs)}]))
@@ -80,11 +83,12 @@ def test_foreign_code_is_called_as_stock_calls_it(comfyui, device, kind):
 
     def run(setting):
         calls.clear()
-        return *call(block, setting, lambda: arguments() | {"transformer_options": {OVERRIDE: override}}), sorted(calls)
+        changes["transformer_options"] = {OVERRIDE: override}
+        return *call(block, setting, lambda: arguments() | changes), sorted(calls)
 
     (ours, served, our_calls), (stock, _, stock_calls) = run(OURS), run(OFF)
     assert our_calls == stock_calls and len(calls) > 6
-    assert len(paths(served)[0]) == 1 and not paths(served)[1]
+    assert [len(found) for found in paths(served)] == [not declines, declines]
     assert difference(joined(ours), joined(stock)) < 1e-4
 
 
@@ -238,22 +242,26 @@ def test_a_callback_may_copy_the_models_options(tiny):
 
 
 def test_a_wrapper_may_write_to_the_prompt(tiny):
-    def halve(apply_model, args):
+    def negate(apply_model, args):
         args["c"]["c_crossattn"][:, :2] *= -1
         return apply_model(args["input"], args["timestep"], **args["c"])
 
     model = tiny.model("krea2").clone()
-    model.set_model_unet_function_wrapper(halve)
+    model.set_model_unet_function_wrapper(negate)
     assert_close(*both(model)[:2])
 
 
-def test_a_model_that_has_moved_is_left_out_alone(comfyui, device, installed, monkeypatch):
+def test_a_model_that_has_moved_is_left_out_alone(comfyui, device, tiny, installed, monkeypatch):
     from comfy.ldm.krea2 import model
+
+    from comfyui_amd_kernels.nodes import AMDKernelsModel, status
 
     installed.uninstall()
     monkeypatch.delattr(model, "SingleStreamBlock")
     installed.install()
     assert list(patches.left_out()) == ["krea2"] and "SingleStreamBlock" in patches.left_out()["krea2"]
+    (key,) = AMDKernelsModel.execute(tiny.model("flux")).ui["amd_kernels"]
+    assert [(row["op"], row["implementation"]) for row in status.last_runs()[key]["served"]] == [("krea2", "left out")]
     block, arguments = build(comfyui, device, "single")
     assert paths(call(block, OURS, arguments)[1]) == ({"flux_single_block"}, set())
 
@@ -291,4 +299,4 @@ def test_the_ops_of_a_network_are_known_before_it_loads(tiny):
     network = tiny.model("flux").model
     assert models.ops_for(network) == {"fused_rows", "fused_rope", "attention"}
     assert models.ops_for(network.diffusion_model.final_layer) == set()
-    assert comfyui_amd_kernels.patches.left_out() == {}
+    assert patches.left_out() == {}
