@@ -107,7 +107,7 @@ def test_wan_decodes_images_and_video(wan, frames):
     assert_all_ours(lambda: wan.decode(normal(1, 16, frames, 1, 2)), "Wan VAE block", "RMS norm", "vae_attention")
 
 
-@pytest.mark.parametrize("frames", [1, 5])
+@pytest.mark.parametrize("frames", [pytest.param(1, marks=pytest.mark.every_pair), 5])
 def test_wan_encodes_images_and_video(wan, frames):
     assert_all_ours(lambda: wan.encode(normal(frames, 8, 16, 3).sigmoid()), "Wan VAE block")
 
@@ -186,7 +186,6 @@ def reasons(scope):
     return {reason for (_, how), reason in scope.served.items() if how == "stock"}
 
 
-@pytest.mark.every_pair
 @pytest.mark.parametrize("in_strips", [False, True])
 def test_flux2s_vae_on_a_newer_comfyui(small_kl, monkeypatch, in_strips):
     from host import newer
@@ -202,7 +201,6 @@ def test_flux2s_vae_on_a_newer_comfyui(small_kl, monkeypatch, in_strips):
     assert reasons(scope) == {"ComfyUI runs it in strips, in less memory"}
 
 
-@pytest.mark.every_pair
 @pytest.mark.parametrize(("frames", "strip_elements"), [(5, 2**24), (1, 8 * 4 * 4)])
 def test_wans_vae_on_a_newer_comfyui(small_wan, monkeypatch, frames, strip_elements):
     from host import newer
@@ -217,7 +215,6 @@ def test_wans_vae_on_a_newer_comfyui(small_wan, monkeypatch, frames, strip_eleme
     assert reasons(scope) == ({"ComfyUI runs it in strips, in less memory"} if frames == 1 else set())
 
 
-@pytest.mark.every_pair
 def test_a_function_that_is_replaced_between_runs_is_noticed(small_kl, monkeypatch):
     from comfy.ldm.modules.diffusionmodules import model as kl
 

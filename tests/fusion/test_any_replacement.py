@@ -11,7 +11,7 @@ from fusing import OFF, OURS, build, difference, joined, paths
 
 from comfyui_amd_kernels.dispatch.scope import Scope
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
+pytestmark = pytest.mark.usefixtures("installed")
 
 STEPS = 3
 DECORATORS = {

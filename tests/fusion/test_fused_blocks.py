@@ -7,10 +7,10 @@ from host.helpers import written_in
 
 from comfyui_amd_kernels.dispatch.scope import Scope
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
+pytestmark = pytest.mark.usefixtures("installed")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.every_pair), torch.float16])
 @pytest.mark.parametrize(
     ("kind", "flux2"), [("krea2", False), ("double", False), ("single", False), ("double", True), ("single", True)]
 )

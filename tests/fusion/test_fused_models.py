@@ -49,7 +49,6 @@ def test_native_fp8_keeps_its_own_product(tiny):
     assert difference(ours, stock) < 0.06
 
 
-@pytest.mark.every_pair
 @models
 def test_batches_with_cfg(tiny, name):
     assert_fused(name, *both(tiny.model(name, "int8"), cfg=1.5, batch=2), quantized=True)
@@ -68,7 +67,9 @@ def test_style_reference(tiny, format):
     assert difference(ours, stock) < difference(unsplit, stock) / 2
 
 
-@pytest.mark.parametrize(("name", "format"), [("flux", "bf16"), ("krea2", "int8")])
+@pytest.mark.parametrize(
+    ("name", "format"), [("flux", "bf16"), pytest.param("krea2", "int8", marks=pytest.mark.every_pair)]
+)
 def test_a_merged_lora_stays_fused(tiny, name, format):
     model = tiny.model(name, format)
     ours, stock, served = both(tiny.with_lora(model, name))

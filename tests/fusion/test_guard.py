@@ -14,7 +14,7 @@ from host.helpers import written_in
 from comfyui_amd_kernels import models, patches
 from comfyui_amd_kernels.dispatch.scope import Scope
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
+pytestmark = pytest.mark.usefixtures("installed")
 OVERRIDE = "optimized_attention_override"
 decorators = pytest.mark.parametrize("decorator", [torch.no_grad(), torch.compiler.disable], ids=["no_grad", "disable"])
 
@@ -105,6 +105,7 @@ def test_an_error_in_foreign_code_is_raised_once(comfyui, device):
     assert calls == [1]
 
 
+@pytest.mark.every_pair
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("kind", ["double", "single"])
 def test_a_fused_block_updates_its_input_as_stock_does(comfyui, device, kind, dtype):
@@ -182,6 +183,7 @@ def test_an_error_of_ours_means_the_stock_block_and_keeps_no_tensor(comfyui, dev
         gc.enable()
 
 
+@pytest.mark.every_pair
 @pytest.mark.parametrize("how", ["use_backend", "hook"])
 def test_a_fused_rope_gives_way_to_the_registry(comfyui, device, launches, monkeypatch, how):
     block, arguments = build(comfyui, device, "krea2")
@@ -198,6 +200,7 @@ def test_a_fused_rope_gives_way_to_the_registry(comfyui, device, launches, monke
     assert not launches and asked == ["apply_rope"] * 4 * (how == "hook")
 
 
+@pytest.mark.every_pair
 def test_a_block_fuses_again_once_a_bypass_lora_is_gone(comfyui, tiny):
     model = tiny.model("krea2")
     with torch.inference_mode():
@@ -295,6 +298,7 @@ def test_a_checkpoints_own_attention_is_obeyed(tiny, installed, monkeypatch, ove
     assert difference(ours, stock) < 0.03
 
 
+@pytest.mark.every_pair
 def test_the_ops_of_a_network_are_known_before_it_loads(tiny):
     network = tiny.model("flux").model
     assert models.ops_for(network) == {"fused_rows", "fused_rope", "attention"}
