@@ -12,6 +12,9 @@ from ..kernels.plan import Declined
 from ..patches.origin import HOOKS, has_global_hooks, has_stock_forward, is_own_method, is_stock, submodules
 from .host_code import Entry, HostCode
 
+# LoRAs that ComfyUI merges on each call or each transfer.
+WEIGHT_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
+
 _HOOKED = "a layer is hooked or wrapped, as by a bypass LoRA"
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _OF_WEIGHTS = ("quant_format", "in_features", "out_features", "in_channels", "out_channels")
@@ -39,11 +42,11 @@ def _settings(part: Any, code: HostCode) -> dict[str, Any]:
     if isinstance(part, nn.Dropout) and part.training and part.p:
         raise Declined("dropout is on")
     found = {}
-    for name in sorted(state.keys() & code.names - code.methods):
+    for name in sorted(state.keys() & code.names - code.methods - {*WEIGHT_PATCHES}):
         value = state[name]
         if callable(value) and not is_stock(value):
             raise Declined(f"another pack has replaced {name} in a {type(part).__name__}")
-        if callable(value) or (_is_plain_value(value) and "comfy" not in name and not name.endswith("_function")):
+        if callable(value) or (_is_plain_value(value) and "comfy" not in name):
             found[name] = value.copy() if type(value) is list else value
     return found
 

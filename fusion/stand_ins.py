@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from ..dispatch.scope import current_scope
 from ..ops.sample import Sample
 from ..patches.borrow import borrow, is_plain_linear
-from .kind import is_foreign, is_linear
+from .kind import WEIGHT_PATCHES, is_foreign, is_linear
 
 Listener = Callable[[Tensor], None]
 
-# What ComfyUI notes on a layer: LoRAs that it merges on each call or each transfer, and dynamic VRAM's handles.
-_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
-_LENDING = ("_v", "_prefetch")
+_LENDING = ("_v", "_prefetch")  # dynamic VRAM's handles
 
 
 class _Linear(nn.Module):
@@ -59,7 +57,7 @@ def shallow_copy(module: Any, **attributes: Any) -> Any:
 
 
 def _is_patched_when_lent(layer: Any) -> bool:
-    return any(map(vars(layer).get, _PATCHES))
+    return any(map(vars(layer).get, WEIGHT_PATCHES))
 
 
 def _random_like(parameter: Tensor, draw: Sample) -> Tensor:
@@ -96,7 +94,7 @@ class StandIn(NamedTuple):
         state = vars(twin)
         for name, value in vars(part).items():
             bound = getattr(value, "__self__", None) is part
-            if bound or (not keep and (name in _LENDING or name in _PATCHES)):
+            if bound or (not keep and (name in _LENDING or name in WEIGHT_PATCHES)):
                 del state[name]
         if not keep:
             state["_parameters"] = {

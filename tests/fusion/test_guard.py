@@ -57,6 +57,7 @@ def described(value):
     return sorted(value) if isinstance(value, dict) else value
 
 
+@pytest.mark.every_pair
 @pytest.mark.parametrize(
     ("kind", "declines"), [("krea2", False), ("double", False), ("single", False), ("single", True)]
 )
