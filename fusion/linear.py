@@ -71,8 +71,10 @@ def add_gated(
     rows.last_use = True
     with _lent(linear, rows) as borrowed:
         if gemm := _fused_gemm(borrowed, rows):
-            y = gemm(residual=residual, gate=gate, split=split)
-            return y if out is None else out.copy_(y)
+            # Our GEMM writes whole rows, one after another.
+            direct = out if out is not None and out.is_contiguous() else None
+            y = gemm(residual=residual, gate=gate, split=split, out=direct)
+            return y if out is None or out is direct else out.copy_(y)
         y = _of_floats(linear, borrowed, rows)
     if out is not None and not split:
         return torch.addcmul(residual, y, gate, out=out)

@@ -103,17 +103,18 @@ class _Prompt(comfy.conds.CONDRegular):
 
     def concat(self, others: list[Any]) -> Tensor:
         parts = [self.cond, *(other.cond for other in others)]
-        if self._state is None or run_state() is not self._state:  # another GPU's thread, or a later run
+        state = run_state()
+        if state is None or state is not self._state:  # another GPU's thread, or a later run
             return torch.cat(parts)
         key = [(part.data_ptr(), part.shape, part.stride()) for part in parts]
-        kept = self._state.pop("prompt", None)
+        kept = state.pop("prompt", None)
         # Stock makes a new copy for each step, so another pack may feel free to write to it.
         if kept is None or kept.key != key or kept.tensor._version != kept.version:
             del kept
             with torch.inference_mode(False):  # or it would not count its versions
                 tensor = comfy.model_management.cast_to_device(torch.cat(parts), *self._place)
             kept = _Upload(key, parts, tensor, tensor._version)
-        self._state["prompt"] = kept
+        state["prompt"] = kept
         return kept.tensor
 
 

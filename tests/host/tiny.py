@@ -17,7 +17,7 @@ KREA2 = {"features": 256, "heads": 2, "kvheads": 1, "layers": 1, "txtdim": 40}
 FLUX = {"hidden_size": 256, "num_heads": 2, "depth": 1, "depth_single_blocks": 1, "context_in_dim": 64}
 QWEN = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3, "vocab_size": 128}
 # Takes real prompts, and fits the tiny Krea2.
-KREA2_QWEN = {"hidden_size": 40, "intermediate_size": 32, "num_hidden_layers": 36}
+KREA2_QWEN = {"hidden_size": 40, "intermediate_size": 32, "num_hidden_layers": 36, "vocab_size": 151936}
 QWEN_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 LORA_LAYERS = {
