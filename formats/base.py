@@ -99,7 +99,7 @@ class Format(str):
     @property
     def cache_key(self) -> str:
         """Triton files a binary on disk under this, so it covers all that a kernel can read from the format."""
-        members = (getattr(self, name) for name in dir(self) if name != "cache_key")
+        members = (getattr(self, name) for name in dir(self) if name != "cache_key" and not name.startswith("_"))
         read = [member for member in members if isinstance(member, int | float) or hasattr(member, "cache_key")]
         return str([self, *(getattr(member, "cache_key", member) for member in read)])
 

@@ -41,8 +41,10 @@ def test_a_binary_on_disk_does_not_outlive_a_change_of_its_format():
             self.cache_key = source
 
     def key(**members):
+        members = {"load": Code(""), "store": Code("")} | members
         return type("Changed", (Int8,), members)("int8").cache_key
 
+    assert " at 0x" not in key()  # an address would make every process compile afresh
     keys = [key(load=Code("a")), key(load=Code("b")), key(load=Code("a"), unit=2.0), key(load=Code("a"), bits=4)]
     assert len(set(keys)) == 4 and keys[0] == key(load=Code("a"))
 
