@@ -77,7 +77,8 @@ class EncodePlan(Plan):
         self.launches = [
             Launch(
                 gpu, encode_kernel, cdiv(covered, tile_rows) * cdiv(columns, count),
-                (x, scale, p.noise, self._out, self._block_scales), warps=gpu.tuning.stream_warps,
+                (x, scale, p.noise, self._out if p.noise is None else p.noise, self._block_scales),
+                warps=gpu.tuning.stream_warps,
                 rows=len(x), out_rows=rows, seed=p.seed % (2**31 - 1), COLUMNS=x.shape[1], OUT_COLUMNS=columns,
                 STRIDE_ROW=x.stride(0), STRIDE_COLUMN=x.stride(1), FORMAT=p.format, BLOCK=block, DITHER=p.seed > 0,
                 ROWS=tile_rows, COUNT=count,
@@ -86,7 +87,8 @@ class EncodePlan(Plan):
 
     def __call__(self, p: Encode) -> Tensor | tuple[Tensor, Tensor]:
         device = p.x.device
-        out = allocate(self._out, device)
+        # As comfy-kitchen's kernels do. A new block would be cut from a LoRA merge's large temporaries, and pin them.
+        out = allocate(self._out, device) if p.noise is None else p.noise.view(self._out.dtype)
         scales = None if self._block_scales is None else allocate(self._block_scales, device)
         if p.levels:
             if p.scale is None:

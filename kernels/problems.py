@@ -147,7 +147,7 @@ class Encode(NamedTuple):
     x: Tensor
     format: "Format"
     scale: Tensor | None = None
-    noise: Tensor | None = None  # uint8, one an element: round stochastically with these
+    noise: Tensor | None = None  # uint8, one an element: round stochastically with these, and write over them
     seed: int = 0  # above 0, round stochastically
     pad: bool = False  # pad both axes to whole blocks
     levels: int = 0  # the result is (codes, scale), and without `scale` the largest value lands on this code

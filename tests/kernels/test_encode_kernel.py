@@ -94,7 +94,7 @@ def test_stochastic_fp8_averages_to_its_input_over_all_noise(fp8):
     sizes = torch.cat([levels, levels[:-1].lerp(levels[1:], 0.25)])
     x = torch.cat([sizes, -sizes])[:, None].repeat(1, 256)
     noise = torch.arange(256, device=DEVICE).to(torch.uint8).repeat(len(x), 1)
-    result = ours("stochastic_rounding_fp8", x=x, rng=noise, output_type=fp8).double()
+    result = ours("stochastic_rounding_fp8", x=x, rng=noise.clone(), output_type=fp8).double()
     assert_same(result.mean(1), x[:, 0])
     assert_same(result.abs().amin(1)[: len(sizes)], torch.cat([levels, levels[:-1]]))
 
@@ -178,3 +178,15 @@ def test_offsets_past_2_to_the_31(name):
     x = uncommitted((3, 64), (2**30 + 64, 1), draw.dtype).copy_(draw.normal(3, 64))
     call = {} if "mx" in name else {"scale": on_device(0.25)}
     _assert_same_bytes(ours(name, x=x, **call), eager(name, x=x.float(), **call))
+
+
+@each_fp8
+def test_stochastic_rounding_writes_over_its_noise_and_allocates_nothing(fp8, monkeypatch):
+    draw = Draw(0)
+    x, noise = draw.normal(40, 256), draw.bytes(40, 256)
+    want = ours("stochastic_rounding_fp8", x=x, rng=noise.clone(), output_type=fp8)
+    monkeypatch.setattr(torch, "empty_strided", pytest.fail)
+    result = ours("stochastic_rounding_fp8", x=x, rng=noise, output_type=fp8)
+    assert (result.data_ptr(), result.dtype) == (noise.data_ptr(), fp8)
+    _assert_same_bytes(result, want)
+    assert (result.float() - x).norm() < 0.1 * x.float().norm()
