@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..kernels.attention import AttentionPlan
+from ..kernels.other_tiles import SecondAttention, ThirdAttention
 from ..kernels.plan import Declined
 from ..kernels.problems import Attention
 from .op import Call, Op, case
@@ -84,9 +86,9 @@ OPS = (
         "attention",
         attention,
         {
-            "triton": "attention.AttentionPlan",
-            "triton-tile2": "other_tiles.SecondAttention",
-            "triton-tile3": "other_tiles.ThirdAttention",
+            "triton": AttentionPlan,
+            "triton-tile2": SecondAttention,
+            "triton-tile3": ThirdAttention,
         },
         _CASES,
         stock=_stock,

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..kernels.conv.attention import PixelAttentionPlan
+from ..kernels.conv.convolution import ConvPlan
+from ..kernels.conv.norm import NormPlan
 from ..kernels.conv.problems import QUERIES, Conv, Norm, PixelAttention
 from ..kernels.gpu import INTERPRETED
 from ..kernels.plan import Declined
@@ -156,7 +159,7 @@ _UNET = {"batch": 2, "planar": True, "residual": True}
 TOLERANCE = 2**-18  # for fp32: thousands of terms in another order, and the hardware's approximate exponential
 
 CONV = Op(
-    "conv", "conv", _conv, {"triton": "conv.convolution.ConvPlan"},
+    "conv", "conv", _conv, {"triton": ConvPlan},
     (
         *_sized(_layer, channels=256, outputs=256, residual=True)[::2],
         # Medium sizes are mostly a UNet's, whose layers are wide enough for a column buffer to cost little.
@@ -178,7 +181,7 @@ CONV = Op(
     tolerance=TOLERANCE,
 )  # fmt: skip
 IMAGE_NORM = Op(
-    "image_norm", "conv", Norm, {"triton": "conv.norm.NormPlan"},
+    "image_norm", "conv", Norm, {"triton": NormPlan},
     (
         *_sized(_norm, channels=256),
         case("planar, groups of 10", _norm, channels=320, size=(48, 32), batch=2, planar=True),
@@ -191,7 +194,7 @@ IMAGE_NORM = Op(
     tolerance=TOLERANCE,
 )  # fmt: skip
 VAE_ATTENTION = Op(
-    "vae_attention", "conv", PixelAttention, {"triton": "conv.attention.PixelAttentionPlan"},
+    "vae_attention", "conv", PixelAttention, {"triton": PixelAttentionPlan},
     (
         *_sized(_heads, (111, 113), channels=384),
         case("Flux's VAE", _heads, "bench", channels=512, size=(128, 128)),
