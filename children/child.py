@@ -1,24 +1,24 @@
-"""The supervisor's end of the child process: one request, one reply, each a line of JSON."""
+"""The parent's end of a child process: one request, one reply, each a line of JSON."""
 
 import json
 import os
 import queue
-import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..kernels.gpu import INTERPRETED
-from .keeper import STOP_SECONDS
+from .keeper import KILLED, STOP_SECONDS
 
 POLL_SECONDS = 0.1
-COMPILER_ERROR = re.compile(r"\berror:.{0,200}")  # Triton 3.8 and 3.9 can print one and still return a binary
 HERE = Path(__file__).resolve().parent
 
 # Python's own way to start a child needs `fork` or imports the main script again, and embedded Python ignores
@@ -33,19 +33,33 @@ importlib.import_module(worker, runpy.run_path(root)["load_package"]().__name__)
 
 
 class Lost(Exception):
-    """The child died or hangs."""
+    """The child gave no answer."""
 
-    def __init__(self, what: str, status: int | None = None) -> None:
-        super().__init__(what)
-        self.status = status
+
+class Killed(Lost):
+    """Someone ended it or held it up: a user, or the system when memory ran out."""
+
+
+class Hung(Lost):
+    pass
+
+
+class Crashed(Lost):
+    def __init__(self, status: int, output: str) -> None:
+        super().__init__(f"ended the process ({_cause(status, output)})")
+        self.bad_access = status in (-signal.SIGSEGV, 0xC0000005)
 
 
 class Child:
-    def __init__(self, mark: Path | None, worker: str = ".selftest.worker") -> None:
-        """`mark` is the file that names the op in flight. `worker` is the module whose `serve` answers."""
-        self.mark = mark
+    def __init__(self, worker: str, mark: Path | None = None, env: Mapping[str, str | None] | None = None) -> None:
+        """`worker` is the module whose `serve` answers. `mark` is a file to remove if the parent is stopped.
+
+        `env` changes the environment, where None removes a variable.
+        """
+        variables = {**os.environ, "TRITON_INTERPRET": str(int(INTERPRETED)), **(env or {})}
         self.output = ""  # what it printed during the last request
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._workers: list[psutil.Process] = []
         self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         python = [sys.executable, *["-s"] * sys.flags.no_user_site]
         self._keeper = subprocess.Popen(
@@ -53,7 +67,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"TRITON_INTERPRET": str(int(INTERPRETED))},
+            env={name: value for name, value in variables.items() if value is not None},
             # Ctrl+C and a closed window must reach only the server, or they would pass for a kernel's fault.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
@@ -68,25 +82,44 @@ class Child:
 
     def ask(self, request: dict[str, Any], seconds: float, tick: Callable[[], None]) -> dict[str, Any]:
         """Calls `tick` while it waits. If that raises, or this does, the child is of no more use."""
-        start = self._log.seek(0, os.SEEK_END)
+        start, held_up = self._log.seek(0, os.SEEK_END), False
         self._send(request)
-        for _ in range(round(seconds / POLL_SECONDS)):  # counted, not clocked: a laptop's sleep is no hang
+        reply = None
+        for poll in range(1, round(seconds / POLL_SECONDS) + 1):  # counted, not clocked: a laptop's sleep is no hang
             tick()
             with suppress(queue.Empty):
                 reply = self._replies.get(timeout=POLL_SECONDS)
                 break
-        else:
-            raise Lost(f"gave no answer in {seconds:g} s")
+            held_up = held_up or (poll % 5 == 0 and self.is_suspended())
         self._log.seek(start)
         self.output = self._log.read().decode(errors="replace")
+        if reply is None:
+            raise Killed("was suspended") if held_up else Hung(f"gave no answer in {seconds:g} s")
         if "exit" in reply:
-            raise Lost(f"ended the process ({_cause(reply['exit'], self.output)})", reply["exit"])
+            # On Windows a kill gives status 1, and so does LLVM, which says why.
+            if reply["exit"] in KILLED or (reply["exit"] in (1, 15) and "error" not in self.output.lower()):
+                raise Killed("was killed")
+            raise Crashed(reply["exit"], self.output)
         return reply
 
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            keeper = psutil.Process(self._keeper.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in (keeper, *keeper.children(recursive=True)))
+        return False
+
     def stop(self) -> None:
+        """Returns once its processes have ended, and so have given their memory back."""
         assert self._keeper.stdin
+        # Not left to the keeper, which may be suspended, or be the only one of them that was killed.
+        for worker in self._workers:
+            with suppress(psutil.Error):
+                worker.kill()
         with suppress(OSError):
             self._keeper.stdin.close()
+        with suppress(psutil.Error):
+            if self._keeper.poll() is None:
+                psutil.Process(self._keeper.pid).resume()
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(STOP_SECONDS + 1)
         self._log.close()
@@ -101,8 +134,10 @@ class Child:
         assert self._keeper.stdout
         with self._keeper.stdout as lines:
             for line in lines:
-                with suppress(ValueError):  # a library may print while the worker is still starting
-                    if isinstance(reply := json.loads(line), dict):
+                with suppress(ValueError, psutil.Error):  # a library may print while the worker is still starting
+                    if isinstance(reply := json.loads(line), dict) and "pid" in reply:
+                        self._workers.append(psutil.Process(reply["pid"]))
+                    elif isinstance(reply, dict):
                         self._replies.put(reply)
         self._replies.put({"exit": -signal.SIGTERM})  # only someone else's doing ends the keeper
 

@@ -1,4 +1,4 @@
-"""A script that stands between the supervisor and the worker, so that the worker never outlives the server.
+"""A script that stands between the server and a worker, so that the worker never outlives the server.
 
 It passes requests on until its input ends, which happens however the server stops, and then kills the worker. The
 worker could not watch for that itself: a compiler or a driver may hold the interpreter lock for ever.
@@ -13,6 +13,8 @@ import sys
 import threading
 
 STOP_SECONDS = 10
+# Statuses that another process gives: SIGHUP, SIGINT, SIGKILL, SIGTERM, and on Windows Ctrl+C and a log-off.
+KILLED = (-1, -2, -9, -15, 0xC000013A, 0x40010004)
 
 
 def main(mark: str, *command: str) -> None:
@@ -27,15 +29,18 @@ def main(mark: str, *command: str) -> None:
                 os.write(1, json.dumps({"exit": status}).encode() + b"\n")
 
     threading.Thread(target=report_exit, daemon=True).start()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    requests_to_end = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")]
+    for each in requests_to_end:
+        signal.signal(each, lambda *_: sys.exit())
     try:
         while request := os.read(0, 65536):
             with contextlib.suppress(OSError):
                 worker.stdin.write(request)
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for each in requests_to_end:
+            signal.signal(each, signal.SIG_IGN)
         stopping.set()
-        was_well = worker.poll() in (None, -signal.SIGTERM)
+        was_well = worker.poll() in (None, *KILLED)
         worker.kill()
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             worker.wait(STOP_SECONDS)

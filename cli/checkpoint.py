@@ -15,7 +15,7 @@ from ..dispatch.table import usable_ops
 from ..display import BadInput
 from ..formats.table import BY_QUANT_FORMAT
 from ..selftest.needs import diffusion_ops
-from ..selftest.supervisor import Check, Task
+from ..selftest.task import Check, Task
 from .safetensors_header import Entry, Header, read_header
 
 HEAD_SIZE = 128

@@ -18,7 +18,7 @@ from ..ops.reference import formula
 from ..ops.sample import Sample
 from ..selftest.judge import wrongness
 from ..selftest.results import figure
-from ..selftest.supervisor import Task
+from ..selftest.task import Task
 
 
 def krea2_calls(gpu: Gpu, tasks: list[Task]) -> list[dict[str, Any]]:

@@ -4,7 +4,9 @@ import argparse
 
 from ..dispatch.candidates import triton_fault
 from ..display import show
+from ..selftest.peers import follow_server
 from ..selftest.report import format_report, report
+from ..selftest.results import gpus
 from .location import add_location_argument, use_location
 
 
@@ -14,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     use_location(args)
+    for gpu in gpus()[:1]:
+        follow_server(gpu)
     data = report()
     show(args.json, data, format_report(data))
     failed = any(row["failures"] for card in data["gpus"] for row in card["choices"])

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..children.compilers import precompile
 from ..kernels.gpu import INTERPRETED
-from ..kernels.plan import compile_together
 from .scope import current_scope
 
 
 def compile_ahead(work: Callable[[], object]) -> None:
-    """Calls `work` with our launches left out, and then compiles them on several threads.
+    """Calls `work` with our launches left out, and then compiles them side by side.
 
     Our results are uninitialised memory meanwhile, so `work` must change nothing that outlasts it, and must call no
     other pack's code. It may raise: what it had reached by then is compiled.
@@ -19,4 +19,4 @@ def compile_ahead(work: Callable[[], object]) -> None:
     dry = current_scope().dry_run()
     with suppress(Exception), dry.active():
         work()
-    compile_together(dry.withheld or ())
+    precompile(dry.withheld or ())

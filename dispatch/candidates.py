@@ -8,7 +8,6 @@
 comfy-kitchen's own Triton backend is never one of them.
 """
 
-import importlib
 import inspect
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -18,6 +17,8 @@ import torch
 from comfy_kitchen import BackendError, registry
 from torch import Tensor
 
+from ..children.blame import shortage, summary, trouble_in
+from ..children.compilers import Failure, failure_to_compile
 from ..kernels.gpu import Gpu, triton_version
 from ..kernels.plan import Declined, Launch, Plan
 from ..kernels.problems import Problem
@@ -30,7 +31,15 @@ NATIVE = "hip" if torch.version.hip else "cuda"
 FALLBACKS = ("eager", "torch")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
-_uncompilable: dict[Hashable, str] = {}
+_uncompilable: dict[Hashable, Failure] = {}
+
+
+class Uncompilable(Declined):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(
+            f"Triton cannot compile it{' just now' if failure.trouble else ''} ({failure.trouble or failure.reason})"
+        )
+        self.trouble = failure.trouble
 
 
 @cache
@@ -122,26 +131,21 @@ def plan_of(op: Op, name: str, gpu: Gpu, call: Call) -> Plan:
             raise Declined("tensors on different devices")
     if _needs_gradient(call):
         raise Declined("our kernels have no gradient")
-    planner: Any = op.plans[name]
-    if isinstance(planner, str):
-        module, _, kind = planner.rpartition(".")
-        planner = getattr(importlib.import_module(f"..kernels.{module}", __package__), kind)
-    plan: Plan = planner(gpu, problem_of(op, untagged(call)))
-    return plan
+    return op.plans[name](gpu, problem_of(op, untagged(call)))
 
 
-def _compile(plan: Plan) -> None:
-    """Turns a failure into a refusal, and remembers it: trying again would take seconds in every run."""
+def _compile(gpu: Gpu, plan: Plan) -> None:
+    """Turns a failure into a refusal. The kernel's own is remembered: trying again would take seconds in every run."""
     variant = tuple(launch.variant for launch in plan.launches)
-    if variant not in _uncompilable:
+    failure = _uncompilable.get(variant) or (None if gpu.listed else failure_to_compile(plan.launches))
+    if failure is None:
         try:
             return plan.compile()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # Triton's errors have no common base
-            last_line = (str(error).strip().splitlines() or [""])[-1]
-            _uncompilable[variant] = f"Triton cannot compile it ({type(error).__name__}: {last_line})"
-    raise Declined(_uncompilable[variant])
+            failure = Failure(summary(error), trouble_in(error) or shortage())
+    if not failure.trouble:
+        _uncompilable[variant] = failure
+    raise Uncompilable(failure)
 
 
 def _has_int_mm(gpu: Gpu) -> bool:
@@ -182,7 +186,7 @@ def bind(op: Op, name: str, gpu: Gpu, call: Call, risky: bool = True, withheld: 
         if plan.risk and not risky:
             raise Declined(plan.risk)
         if withheld is None:
-            _compile(plan)
+            _compile(gpu, plan)
         else:
             withheld += [launch.withhold() for launch in plan.launches]
         if guard := op.guard:

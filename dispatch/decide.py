@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..kernels.gpu import Gpu, gpu_of
 from ..kernels.plan import Declined
-from ..kernels.problems import FLOATS
+from ..kernels.problems import FLOATS, Problem
 from ..kernels.tuning import size_class
 from ..ops.op import Call, Op
+from .bars import Bar, applies
 from .candidates import FALLBACKS, NATIVE, PLAIN_TENSORS, bind, is_plain, plan_of, problem_of
 from .scope import Decision, Scope, current_scope
 from .store import INTERPRETER, store_for
@@ -106,12 +107,22 @@ def decide(op: Op, call: Call, scope: Scope, signature: Hashable = None) -> Deci
     except Declined as refusal:
         return _without_ours(op, call, scope, refusal)
     ranked = ranking(op, gpu, known.dtype, known.rows, scope)
+    if bars := scope.verdicts[op, gpu, known.dtype].bars:
+        ranked = _without_barred(ranked, bars, problem_of(op, call))
     if scope.withheld is not None:
         return _first_willing(op, call, kernel, ranked)
     decision = known.ours.get(key := (gpu, kernel, ranked)) or _first_willing(op, call, kernel, ranked)
     if decision.implementation in op.plans:
         known.ours[key] = decision
     return decision
+
+
+def _without_barred(ranked: Ranking, bars: tuple[tuple[str, Bar], ...], problem: Problem) -> Ranking:
+    barred = {name: str(bar.get("reason")) for name, bar in bars if applies(bar, problem)}
+    names = tuple(name for name in ranked.names if name not in barred)
+    if names[:1] == ranked.names[:1]:
+        return ranked._replace(names=names)
+    return Ranking(names, f"{ranked.names[0]} failed on this shape: {barred[ranked.names[0]]}")
 
 
 def _learn(op: Op, gpu: Gpu, call: Call, signature: Hashable) -> _Known:

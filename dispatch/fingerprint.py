@@ -75,7 +75,14 @@ def _installed(*distributions: str) -> str:
 def _source_hash() -> str:
     """The kernels, their cases, and what judges them."""
     digest = hashlib.sha256()
-    patterns = ("kernels/**/*.py", "formats/*.py", "ops/**/*.py", "dispatch/**/*.py", "selftest/judge.py")
+    patterns = (
+        "kernels/**/*.py",
+        "formats/*.py",
+        "ops/**/*.py",
+        "dispatch/**/*.py",
+        "selftest/judge.py",
+        "selftest/timing.py",
+    )
     for path in sorted(path for pattern in patterns for path in ROOT.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from ..kernels.plan import Launch
 from .candidates import Runner
-from .store import Subject
-from .verdicts import Ranking, Trial, Verdict
+from .verdicts import Ranking, Subject, Trial, Verdict
 
 KERNELS = ("auto", "triton", "eager")
 

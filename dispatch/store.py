@@ -1,38 +1,31 @@
-"""Trials on disk: one file for each fingerprint. No trouble with the file or its folder ever raises.
+"""What the self-test has found on one card: its trials under this fingerprint, and its freezes under any.
 
-Whoever tests a device holds its lock file, and so is the only writer. Before each launch it leaves a mark beside the
-file, and afterwards removes it. A mark that is found while the lock is free was in flight when the machine stopped.
+Whoever tests a card holds its lock file, and so is the only writer.
 """
 
 import hashlib
 import json
-import logging
-import math
 import os
 import sys
-import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..kernels.gpu import Gpu
+from ..ops import peers
 from ..ops.op import Op
 from .fingerprint import fingerprint
-from .verdicts import FROZE, OUTCOMES, Trial, Verdict
+from .freezes import Freezes
+from .ledger import FORMAT, TRIALS, Ledger
+from .verdicts import FROZE, Subject, Trial, Verdict
 
-log = logging.getLogger("comfyui_amd_kernels")
-
-FORMAT = 1
 FOLDER = "__amd_kernels"  # ComfyUI serves no folder of the user directory that begins with two underscores
 INTERPRETER = "interpreter"
-Subject = tuple[str, str, str]  # op, dtype, candidate
+UNFINISHED = "unfinished"
 
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError)
 _folder: Path | None = None
 
 
@@ -40,141 +33,86 @@ def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _file(folder: Path | None, key: Mapping[str, str], suffix: str) -> Path | None:
+    digest = hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()[:16]
+    return folder and folder / f"{key['arch']}-{digest}{suffix}"
+
+
 class Store:
     """With no folder, it keeps its trials in memory."""
 
     def __init__(self, folder: Path | None, key: Mapping[str, str]) -> None:
-        self.key = dict(key)
-        digest = hashlib.sha256(json.dumps([FORMAT, self.key], sort_keys=True).encode()).hexdigest()[:16]
-        self.path = folder and folder / f"{self.key['arch']}-{digest}.json"
-        self._saved: dict[Subject, Trial] = {}
-        self._unsaved: dict[Subject, Trial | None] = {}
-        self._stamp: object = None
-        self._complained = False
+        self.key, card = dict(key), {"gpu": key.get("gpu", ""), "arch": key["arch"]}
+        self.path, self.peers_path = _file(folder, self.key, ".json"), _file(folder, card, ".peers")
+        self._lock, self._ledger = _file(folder, card, ".lock"), Ledger(self.path, key)
+        self.freezes = Freezes(_file(folder, card, ".freezes"), card)
 
     def trials(self) -> dict[Subject, Trial]:
         """With what other processes have found since the last look."""
-        if self._marks():
+        if self.freezes.marks():
             with self.locked():
                 pass
-        return self._current()
+        found = {subject: trial for subject, trial in self._ledger.read().items() if trial.outcome != FROZE}
+        return found | self.freezes.read()
 
     def verdict(self, op: Op, dtype: torch.dtype | None, trials: Mapping[Subject, Trial] | None = None) -> Verdict:
         """From an earlier look's `trials`, if they are given."""
         found = [item for item in (self.trials() if trials is None else trials).items() if item[0][0] == op.name]
-        own = {name: trial for (_, tested, name), trial in found if tested == dtype_name(dtype)}
-        return Verdict(op, own | {name: trial for (_, _, name), trial in found if trial.failed})
+        wanted = dtype_name(dtype), peers.current.of(op.family)
+        own = {name: trial for (_, tested, name), trial in found if (tested, trial.peers) == wanted}
+        bars = tuple((name, bar) for (_, _, name), trial in found for bar in (trial.shape or {}).values())
+        return Verdict(op, own | {name: trial for (_, _, name), trial in found if trial.failed}, bars=bars)
 
     def record(self, subject: Subject, trial: Trial | None) -> bool:
         """For the holder of the lock. None forgets the subject. Returns whether it reached the disk."""
-        self._unsaved = self._unsaved | {subject: trial}
-        trials = self._current()
-        entries = [dict(zip(("op", "dtype", "candidate"), s, strict=True)) | asdict(t) for s, t in trials.items()]
-        if not self.path or not self._write(self.path, {"format": FORMAT, "key": self.key, "trials": entries}):
-            return False
-        self._saved, self._unsaved = trials, {}
-        return True
+        if trial and trial.outcome == FROZE:
+            return self.freezes.record(subject, trial)
+        self._thaw(subject)
+        return self._ledger.write({(TRIALS, subject): trial, (UNFINISHED, subject): None})
+
+    def unfinished(self) -> dict[Subject, Trial]:
+        """Trials that have come through some of their cases. The verdicts know nothing of them."""
+        return self._ledger.read(UNFINISHED)
+
+    def record_progress(self, trials: Mapping[Subject, Trial], finished: bool, keep: bool) -> None:
+        """For the holder of the lock. Once a trial is not to be kept, neither is anything that builds on it."""
+        keep = keep and not any(self._ledger.is_passing(UNFINISHED, subject) for subject in trials)
+        changes: dict[tuple[str, Subject], Trial | None] = {}
+        for subject, trial in trials.items():
+            changes[UNFINISHED, subject] = None if finished else trial
+            if finished:
+                self._thaw(subject)
+                changes[TRIALS, subject] = trial
+        self._ledger.write(changes, keep)
+
+    def is_provisional(self, subject: Subject) -> bool:
+        """Whether its trial lasts only until this program ends, because it was timed on a busy GPU."""
+        return self._ledger.is_passing(TRIALS, subject)
 
     @contextmanager
     def locked(self) -> Iterator[bool]:
-        """Gives False at once if someone else is testing this device. Otherwise blames any mark left behind."""
+        """Gives False at once if someone else is testing this card. Otherwise judges any mark left behind."""
         from filelock import FileLock, Timeout
 
         with ExitStack() as held:
             free = True
             try:
-                if self.path:
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    lock = self.path.with_suffix(".lock")
-                    lock.open("ab").close()  # on Windows, a lock that may not be written would look taken for ever
-                    held.enter_context(FileLock(lock, timeout=0))
+                if self._lock:
+                    self._lock.parent.mkdir(parents=True, exist_ok=True)
+                    # On Windows, a lock that may not be written would look taken for ever.
+                    self._lock.open("ab").close()
+                    held.enter_context(FileLock(self._lock, timeout=0))
             except Timeout:
                 free = False
             except (OSError, NotImplementedError):  # a read-only folder, or a file system without locks
                 pass
-            for mark in self._marks() if free else ():
-                self._blame(mark)
+            if free:
+                self.freezes.settle()
             yield free
 
-    def new_mark(self) -> Path | None:
-        return self.path and self.path.with_suffix(f".{uuid.uuid4().hex[:8]}.in-flight")
-
-    @contextmanager
-    def in_flight(self, mark: Path | None, subject: Subject) -> Iterator[None]:
-        """The mark is on the disk itself, not only in its cache, before the body runs."""
-        if mark:
-            self._write(mark, subject)
-        try:
-            yield
-        finally:
-            _remove(mark)
-
-    def _marks(self) -> list[Path]:
-        with suppress(OSError):
-            return list(self.path.parent.glob(f"{self.path.stem}.*.in-flight")) if self.path else []
-        return []
-
-    def _blame(self, mark: Path) -> None:
-        with suppress(*_UNREADABLE):
-            op, dtype, name = map(str, json.loads(mark.read_bytes()))
-            if not self.record((op, dtype, name), Trial(FROZE, "the machine stopped while it was being tested")):
-                return
-        _remove(mark)
-
-    def _current(self) -> dict[Subject, Trial]:
-        with suppress(*_UNREADABLE):
-            self._read()
-        return {subject: trial for subject, trial in (self._saved | self._unsaved).items() if trial}
-
-    def _read(self) -> None:
-        if self.path is None:
-            return
-        status = self.path.stat()
-        stamp = status.st_ino, status.st_mtime_ns, status.st_size
-        if stamp == self._stamp:
-            return
-        content, saved = json.loads(self.path.read_bytes()), {}
-        if (content["format"], content["key"]) == (FORMAT, self.key):
-            for entry in content["trials"]:
-                with suppress(*_UNREADABLE):
-                    saved[str(entry["op"]), str(entry["dtype"]), str(entry["candidate"])] = _trial(entry)
-        self._saved, self._stamp = saved, stamp
-
-    def _write(self, path: Path, content: object) -> bool:
-        temporary = path.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            with temporary.open("w", encoding="utf-8") as file:
-                json.dump(content, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        except OSError as error:
-            _remove(temporary)
-            if not self._complained:
-                log.warning("AMD Kernels: cannot save verdicts (%s). They will last until this program ends.", error)
-            self._complained = True
-            return False
-        with suppress(OSError), ExitStack() as opened:  # makes the new name last too; Windows cannot, and need not
-            folder = os.open(path.parent, os.O_RDONLY)
-            opened.callback(os.close, folder)
-            os.fsync(folder)
-        return True
-
-
-def _remove(path: Path | None) -> None:
-    with suppress(OSError):
-        if path:
-            path.unlink()
-
-
-def _trial(entry: Mapping[str, Any]) -> Trial:
-    errors = {case: (float(rms), float(worst), float(peak)) for case, (rms, worst, peak) in entry["errors"].items()}
-    times = {size: (float(seconds), float(noise)) for size, (seconds, noise) in entry["times"].items()}
-    numbers = [number for numbers in (*errors.values(), *times.values()) for number in numbers]
-    sound = all(0 <= number < math.inf for number in numbers) and all(seconds for seconds, _ in times.values())
-    if entry["outcome"] not in OUTCOMES or not sound:
-        raise ValueError("not a trial")
-    return Trial(entry["outcome"], str(entry["reason"]), errors, times, entry.get("shape") and dict(entry["shape"]))
+    def _thaw(self, subject: Subject) -> None:
+        if subject in self.freezes.read():
+            self.freezes.record(subject, None)
 
 
 def keep_in(folder: Path | None) -> None:

@@ -5,9 +5,7 @@ whatever can fail short of a GPU fault does so before anything is launched.
 """
 
 import copy
-import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,8 +14,6 @@ from torch import Tensor
 
 from .gpu import INTERPRETED, Gpu
 from .problems import FLOATS
-
-MOST_COMPILERS = 16  # threads
 
 _BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 
@@ -89,7 +85,7 @@ class Launch:
         at_once: int = 2**31 - 1,
         **values: Any,
     ) -> None:
-        self.kernel = kernel
+        self.gpu, self.kernel = gpu, kernel
         self.compiled: Any = None
         self.withheld = False
         self._index = gpu.device.index if gpu.device.type == "cuda" else None
@@ -108,14 +104,35 @@ class Launch:
             rest = tuple(values[name] for name in kernel.arg_names[len(tensors) :])
             self._parts.append(((min(at_once, programs - first), 1, 1), rest))
 
+    @property
+    def binary(self) -> str | None:
+        """Equal for launches that share a binary, in any process. None for one with nothing to do."""
+        if not self._parts:
+            return None
+        name, _, _, *constants = self.variant
+        pointers = [p and (p.dtype, p.data_ptr() == 0, p.ptr_range() < 2**31) for p in self._pointers]
+        # What Triton specialises an integer on.
+        integers = [
+            (value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0))
+            for parameter, value in zip(self.kernel.params[len(pointers) :], self._parts[0][1], strict=True)
+            if type(value) is int and not parameter.is_constexpr
+        ]
+        sources = [each.cache_key for each in (self.kernel, *self._parts[0][1]) if hasattr(each, "cache_key")]
+        return repr((name, sources, self.gpu.arch, constants, pointers, integers))
+
+    def build(self) -> Any:
+        """Compiles it into Triton's cache, which needs no GPU."""
+        grid, rest = self._parts[0]
+        return self.kernel.warmup(*self._pointers, *rest, grid=grid, **self._options)
+
     def compile(self) -> None:
         if INTERPRETED or not self._parts:
             return
         from triton.runtime import driver
 
         with nullcontext() if self._index is None else torch.cuda.device(self._index):
-            grid, rest = self._parts[0]
-            self.compiled = self.kernel.warmup(*self._pointers, *rest, grid=grid, **self._options)
+            self.compiled = self.build()
+            self.compiled[1, 1, 1]  # loads the binary, which `run` would not try again after a load that failed
             # Triton's launcher is called as torch.compile calls it: with addresses, and with no profiler hooks. Its
             # inspection of the arguments, and its query to the driver for each tensor, are most of a small launch.
             self._run, self._stream = self.compiled.run, driver.active.get_current_stream
@@ -138,13 +155,6 @@ class Launch:
         else:
             with torch.cuda.device(self._index):
                 self(*tensors)
-
-
-def compile_together(launches: Iterable[Launch]) -> None:
-    """Only fills Triton's caches. A launch that fails here fails again in its own `compile`, which reports it."""
-    with ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1)) as pool:
-        for launch in {launch.variant: launch for launch in launches}.values():
-            pool.submit(launch.compile)
 
 
 class Plan:

@@ -1,21 +1,21 @@
 """Attention without a mask.
 
-Eager stands for ComfyUI's fastest: SDPA where that has a fused kernel, and elsewhere, as on RDNA2, plain products over
-chunks of queries, which beat its fp32 math fallback.
+Eager stands for the attention function that ComfyUI has chosen in this program, which is usually SDPA.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..kernels.attention import AttentionPlan
 from ..kernels.other_tiles import SecondAttention, ThirdAttention
 from ..kernels.plan import Declined
 from ..kernels.problems import Attention
+from . import peers
 from .op import Call, Op, case
 from .sample import KREA2_TOKENS, Sample
 
@@ -31,26 +31,19 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> At
     return Attention(q, k, v, max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
 
 
-def _has_fused_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    call = cuda.SDPAParams(q, k, v, None, 0.0, False, False)
-    return bool(cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call))
-
-
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
     if backend != "eager" and backend not in _BACKENDS:
         raise Declined("comfy-kitchen has no exact attention")
-    allowed = [*_BACKENDS.values()] if backend == "eager" else [_BACKENDS[backend]]
 
-    def sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         if k.shape[1] != q.shape[1]:  # as Krea2 does: not every backend takes grouped heads
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if backend == "eager" and q.is_cuda and not _has_fused_sdpa(q, k, v):
-            scaled = q * attention(q, k, v, scale).scale
-            return torch.cat([(part @ k.mT).softmax(-1) @ v for part in scaled.split(1024, 2)], 2)
-        with sdpa_kernel(allowed, set_priority=True):
+        if backend == "eager" and peers.attention_function and scale is None:
+            return peers.attention_function(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
+        with nullcontext() if backend == "eager" else sdpa_kernel(_BACKENDS[backend]):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
 
-    return sdpa
+    return attend
 
 
 def _call(s: Sample, queries: int, heads: tuple[int, int], channels: int = 128, keys: int = 0, batch: int = 1) -> Call:
@@ -70,7 +63,7 @@ _CASES = (
     case("12 tokens", _call, "time", queries=12, heads=(4, 4), batch=3),
     case("301 tokens", _call, "time", queries=301, heads=(24, 24)),
     # Few heads, because the math fallback and the reference hold every score.
-    case("2101 tokens", _call, "time", queries=2101, heads=(8, 2)),
+    case("3001 tokens", _call, "time", queries=3001, heads=(8, 2)),
     case("cross-attention, heads of 64", _call, queries=1024, keys=77, heads=(4, 4), channels=64, batch=2),
     case("heads of 160", _call, queries=301, heads=(2, 2), channels=160),
     case("a late, high score", _late_peak, queries=801, heads=(2, 1)),

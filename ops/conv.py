@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from comfy_kitchen import registry
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,6 +18,7 @@ from ..kernels.conv.norm import NormPlan
 from ..kernels.conv.problems import QUERIES, Conv, Norm, PixelAttention
 from ..kernels.gpu import INTERPRETED
 from ..kernels.plan import Declined
+from . import peers
 from .op import Call, Op, case
 from .reference import formula
 from .sample import Sample
@@ -43,7 +45,7 @@ def _conv(
     dilation: tuple[int, ...], groups: int = 1, upsample: bool = False, residual: Tensor | None = None,
     channels_last: bool = False, miopen: bool = False,
 ) -> Conv:  # fmt: skip
-    """`miopen` lets eager use MIOpen. No case sets it, so neither the self-test nor a benchmark starts its search."""
+    """`miopen` lets eager use MIOpen. A case sets it only where the user has switched MIOpen on."""
     return Conv(x, weight, bias, stride, padding, dilation, groups, upsample, residual, channels_last)
 
 
@@ -59,6 +61,10 @@ def _eager_conv(miopen: bool = False, **call: Any) -> Tensor:
     with torch_convolutions(miopen):
         convolve: Any = functional.conv2d if p.weight.ndim == 4 else functional.conv3d
         out: Tensor = convolve(x, p.weight, p.bias, p.stride, padding, p.dilation, p.groups)
+    return _finished(out, p)
+
+
+def _finished(out: Tensor, p: Conv) -> Tensor:
     if p.residual is not None:
         out += p.residual
     return out if p.channels_last else out.contiguous()
@@ -111,6 +117,29 @@ def _stock(eager: Callable[..., Tensor], backend: str, call: Call) -> Callable[.
     return eager
 
 
+def _stock_conv(backend: str, call: Call) -> Callable[..., Tensor]:
+    """Later ComfyUI releases call comfy-kitchen's HIP convolution, which pads nothing and wants its channels last."""
+    if backend != "hip" or not peers.current.kitchen_conv:
+        return _stock(_eager_conv, backend, call)
+    like = {"x": call["x"].new_empty(0, 0, 0, 0, 0), "weight": call["weight"].new_empty(0, 0, 0, 0, 0)}
+    convolve = registry.get_implementation("fp16_conv3d", backend, like)
+    if call.get("groups", 1) != 1 or set(call["dilation"]) != {1}:
+        raise Declined("comfy-kitchen's convolution has no groups and no dilation")
+
+    def kitchen_conv(miopen: bool = False, **call: Any) -> Tensor:
+        p = Conv(**call)
+        x = _padded(functional.interpolate(p.x, scale_factor=2.0) if p.upsample else p.x, p.padding)
+        flat = x.ndim == 4
+        x, weight = (
+            (t.unsqueeze(2) if flat else t).contiguous(memory_format=torch.channels_last_3d) for t in (x, p.weight)
+        )
+        with torch_convolutions(miopen):  # it passes what it declines to torch
+            out: Tensor = convolve(x, weight, p.bias, None, [1] * flat + list(p.stride))
+        return _finished(out.squeeze(2) if flat else out, p)
+
+    return kitchen_conv
+
+
 def _image(s: Sample, channels: int, *size: int, batch: int = 1, planar: bool = False) -> Tensor:
     if INTERPRETED:
         size = tuple(min(side, 5 + side % 4) for side in size)
@@ -127,7 +156,7 @@ def _layer(
     padding = ((taps - 1, 0), (taps // 2,) * 2, (taps // 2,) * 2)[-axes:]
     return {
         "x": x, "weight": weight, "bias": s.normal(outputs), "stride": (stride,) * axes, "padding": padding,
-        "dilation": (1,) * axes, "upsample": upsample, "channels_last": not planar,
+        "dilation": (1,) * axes, "upsample": upsample, "channels_last": not planar, "miopen": peers.current.miopen,
         "residual": _image(s, outputs, *size, batch=batch, planar=planar) if residual else None,
     }  # fmt: skip
 
@@ -177,7 +206,7 @@ CONV = Op(
         case("Flux's VAE, 128 channels", _layer, "bench", channels=128, outputs=128, size=FULL, residual=True),
         case("Flux's VAE, 512 channels", _layer, "bench", channels=512, outputs=512, size=(256, 256), residual=True),
     ),
-    stock=partial(_stock, _eager_conv),
+    stock=_stock_conv,
     tolerance=TOLERANCE,
 )  # fmt: skip
 IMAGE_NORM = Op(

@@ -11,7 +11,7 @@ from ..kernels.plan import Plan
 from ..kernels.problems import Problem
 
 Call = dict[str, Any]  # keyword arguments, named as the public op names them
-Plans = Mapping[str, Callable[[Gpu, Any], Plan] | str]
+Plans = Mapping[str, Callable[[Gpu, Any], Plan]]
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,37 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import comfy.model_base
 import comfy.model_management
+import comfy.ops
 import comfy.utils
 import folder_paths
 import torch
+from comfy.ldm.modules import attention
 
-from ..dispatch.scope import current_scope
+from ..dispatch.scope import Setting, current_scope
 from ..dispatch.store import FOLDER, INTERPRETER, keep_in
 from ..kernels.gpu import Gpu, gpu_of
-from ..selftest import service
-from ..selftest.needs import LINEARS, diffusion_ops
-from ..selftest.supervisor import MEMORY, Task, Tick
+from ..ops import peers
+from ..selftest import room, service
+from ..selftest.host import Host
+from ..selftest.peers import of_this_process
+from ..selftest.schedule import Progress
+from ..selftest.task import Task
+from . import needs
+from .context import holding
+from .runs import KEY
 from .undo import Patches
+
+_for_inference: dict[torch.device, float] = {}  # the bytes that the last load left free for its run
+_needs: WeakKeyDictionary[Any, tuple[object, list[Task]]] = WeakKeyDictionary()  # by patcher
+_making_room: ContextVar[bool] = ContextVar("amd_kernels_making_room", default=False)
 
 
 def host_facts() -> dict[str, str]:
@@ -32,52 +47,110 @@ def running_server() -> Any:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
-def _busy() -> bool:
+def _has_prompts() -> bool:
     queue = getattr(running_server(), "prompt_queue", None)
     return bool(queue and queue.get_tasks_remaining())
 
 
-def _new_tick() -> Tick:
-    bar = comfy.utils.ProgressBar(1) if _busy() else None  # outside a prompt, it has no node to show on
+def _busy() -> bool:
+    """A server that does not listen yet is still importing other packs."""
+    server = running_server()
+    return _has_prompts() or bool(server and not hasattr(server, "address"))
 
-    def tick(done: int, total: int) -> None:
+
+def _new_progress() -> Progress:
+    bar = comfy.utils.ProgressBar(1) if _has_prompts() else None  # outside a prompt, it has no node to show on
+
+    def show(done: int, total: int) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if bar:
             bar.update_absolute(done, total)
 
-    return tick
+    return show
 
 
-def _needs_testing_first(patcher: Any) -> list[tuple[Gpu, Task]]:
-    """What a diffusion model will call, if once it is loaded there may be no room to test that."""
-    model, gpu = getattr(patcher, "model", None), gpu_of(torch.device(patcher.load_device))
-    if not gpu or gpu.arch == INTERPRETER or not isinstance(model, comfy.model_base.BaseModel):
-        return []
-    to_load = patcher.model_size() - patcher.loaded_size()
-    if to_load <= 0 or comfy.model_management.get_free_memory(gpu.device) - to_load > 2 * MEMORY:
-        return []
-    layers = [layer for layer in model.modules() if getattr(layer, "quant_format", None)]
-    # Where the card multiplies a float format itself, ComfyUI never calls our linear for it.
-    formats = {x.quant_format for x in layers if "fp" not in LINEARS.get(x.quant_format, "") or x._full_precision_mm}
-    ops = diffusion_ops(formats, fused=isinstance(model, comfy.model_base.Flux | comfy.model_base.Krea2))
-    setting = current_scope().setting
-    return [(gpu, Task(op, model.get_dtype_inference())) for op in ops if setting.kernel_for(op.family) == "auto"]
+def _promised(gpu: Gpu) -> float:
+    """Under dynamic VRAM a model's weights arrive as it runs, so their memory still looks free."""
+    in_use = comfy.model_management.loaded_models(only_currently_used=True)
+    arriving = (each for each in in_use if each is not None and each.load_device == gpu.device and each.is_dynamic())
+    return _for_inference.get(gpu.device, 0) + sum(each.model_size() - each.loaded_size() for each in arriving)
 
 
-def _load_models(original: Callable[..., Any], models: Any, *args: Any, **kwargs: Any) -> Any:
+def _card(device: Any) -> Gpu | None:
+    gpu = gpu_of(torch.device(device))
+    return gpu if gpu and gpu.arch != INTERPRETER else None
+
+
+def _usual_tasks() -> dict[Gpu, list[Task]]:
+    gpu = _card(comfy.model_management.get_torch_device())
+    return {gpu: needs.usual_tasks(gpu)} if gpu else {}
+
+
+def _peers() -> peers.Peers:
+    host, name = comfy.model_management, getattr(attention.optimized_attention, "__name__", "")
+    arch = getattr(_card(host.get_torch_device()), "arch", "")
+    # On RDNA2 ComfyUI itself leaves it on, and there `auto` does not compete.
+    miopen = torch.backends.cudnn.enabled and not any(old in arch for old in host.AMD_RDNA2_AND_OLDER_ARCH)
+    return of_this_process(
+        attention=name if name in peers.TIMED_ATTENTION else peers.SDPA,
+        comfyui=str(Path(comfy.ops.__file__).parents[1]),
+        miopen=bool(torch.version.hip) and miopen,
+        kitchen_conv=bool(torch.version.hip) and hasattr(comfy.ops, "_fp16_linear_wanted"),
+    )
+
+
+def _needed_now(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
+    key = gpu, setting, patcher.patches_uuid
+    if patcher not in _needs or _needs[patcher][0] != key:
+        _needs[patcher] = key, needs.tasks_of(patcher, gpu, setting)
+    return _needs[patcher][1]
+
+
+def _make_room(gpu: Gpu) -> None:
+    with holding(_making_room, True):
+        comfy.model_management.free_memory(room.MEMORY * 1.25, gpu.device)
+
+
+def _test_ahead(patcher: Any, for_inference: float) -> None:
     """A loaded model can leave no room for a test. The start of a run is a safe time to make some."""
-    scope, models = current_scope(), list(models)
-    if not scope.verdicts and scope.setting.enabled and scope.setting.kernel == "auto":
-        expected = []
-        with suppress(AttributeError):  # other packs bring their own patchers and layers
-            expected = [need for patcher in models for need in _needs_testing_first(patcher)]
-        service.catch_up(lambda device: comfy.model_management.free_memory(MEMORY * 1.25, device), expected)
-    return original(models, *args, **kwargs)
+    binding = patcher.get_attachment(KEY)
+    setting = (binding or current_scope()).setting
+    if current_scope().verdicts or not (setting.enabled and (gpu := _card(patcher.load_device))):
+        return
+    # A text encoder that leaves room tests an op when it meets it, and passes the child on to the next model.
+    is_clip = getattr(patcher, "is_clip", False)
+    if is_clip and room.has_room(gpu, patcher.model_size() - patcher.loaded_size() + for_inference):
+        return
+    if tasks := _needed_now(patcher, gpu, setting):
+        is_sampling = isinstance(patcher.model, comfy.model_base.BaseModel)
+        service.test_before_load(gpu, tasks, partial(_make_room, gpu), needs.decoder_tasks if is_sampling else None)
+
+
+def _load_models(
+    original: Callable[..., Any], models: Any, memory_required: float = 0, *args: Any, **kwargs: Any
+) -> Any:
+    host, models = comfy.model_management, list(models)
+    for_inference = max(host.minimum_inference_memory(), memory_required + host.extra_reserved_memory())
+    with suppress(AttributeError):  # other packs bring their own patchers and layers
+        for patcher in models:
+            _test_ahead(patcher, for_inference)
+            _for_inference[torch.device(patcher.load_device)] = for_inference
+    with service.loading():
+        return original(models, memory_required, *args, **kwargs)
+
+
+def _free_memory(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some nodes ask for memory in this way alone. The child gives its own back before any model does."""
+    if not _making_room.get():
+        service.clear_the_gpu()
+    return original(*args, **kwargs)
 
 
 def install(patches: Patches) -> None:
     keep_in(Path(folder_paths.get_user_directory(), FOLDER))
     patches.callback(keep_in, None)
-    service.set_host(service.Host(_new_tick, _busy))
-    patches.callback(service.set_host, service.Host())
+    peers.current = _peers()
     patches.wrap(comfy.model_management, "load_models_gpu", _load_models)
+    patches.wrap(comfy.model_management, "free_memory", _free_memory)
+    patches.callback(service.set_host, Host())
+    service.set_host(Host(_new_progress, _busy, _promised, _usual_tasks if running_server() else None))

@@ -17,6 +17,8 @@ from ..dispatch.store import store_for
 from ..display import format_table
 from ..kernels.gpu import Gpu, triton_version
 from .results import choices, format_choices, gpus
+from .schedule import SCHEDULES
+from .toolchain import known_trouble
 
 _VARIABLES = re.compile(r"(AMD|COMFYUI|CUDA|GPU|HIP|HIPBLASLT|HSA|MIOPEN|PYTORCH|ROCBLAS|ROCR|TORCH|TRITON)_")
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|URL")
@@ -66,13 +68,13 @@ def _version() -> str:
 
 
 def _traps() -> Iterator[str]:
-    if fault := triton_fault():
-        yield f"{fault}, so none of our kernels can run."
+    for trouble in filter(None, (known_trouble(), *(schedule.trouble for schedule in list(SCHEDULES.values())))):
+        yield f"None of our kernels can run. {trouble.cause} {trouble.remedy}"
     if "HSA_OVERRIDE_GFX_VERSION" in os.environ:
         yield "HSA_OVERRIDE_GFX_VERSION is set: kernels are compiled for the card it names, not for the real one."
     if versions()["kitchen"].endswith(" 0.2.20"):
         yield "comfy-kitchen 0.2.20's Triton rope faults the GPU on Krea2. It runs only if this pack is switched off."
-    triton = "" if fault else ".".join(map(str, triton_version()))
+    triton = "" if triton_fault() else ".".join(map(str, triton_version()))
     for gpu in gpus():
         if gpu.amd:
             yield from _amd_traps(gpu, triton)
@@ -92,8 +94,8 @@ def _amd_traps(gpu: Gpu, triton: str) -> Iterator[str]:
         yield "Triton 3.7.0 has miscompiled loops with a run-time count on gfx1151."
     if triton in ("3.4", "3.5", "3.6"):
         yield f"Triton {triton} has no libdevice.rint on AMD, which comfy-kitchen's Triton int8 kernels need."
-    if tuning.name == "default":
-        yield f"{gpu.arch} is not in our table, so it gets safe launch configs."
+    if not gpu.listed:
+        yield f"{gpu.arch} is not in our table, so each kernel is first compiled in a child, which takes longer."
     if gpu.arch == "gfx1103" and os.environ.get("COMFYUI_ENABLE_MIOPEN") == "1":
         yield "MIOpen is on. On gfx1103 it has caused launch failures and black screens."
     if sys.platform == "win32":

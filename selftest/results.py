@@ -11,7 +11,7 @@ from ..dispatch.verdicts import PASSED, SIZES, Ranking
 from ..display import format_table
 from ..kernels.gpu import INTERPRETED, Gpu, gpu_of
 from ..kernels.problems import FLOATS
-from .supervisor import Task
+from .task import Task
 
 KREA2_OPS = (
     "apply_rope",
@@ -29,7 +29,9 @@ def gpus() -> list[Gpu]:
 
 
 def usual_dtype(gpu: Gpu) -> torch.dtype:
-    return torch.bfloat16 if gpu.tuning.bf16_dot else torch.float16
+    """ComfyUI's choice. Its list of older cards lacks the smaller RDNA2 ones."""
+    older = not gpu.tuning.bf16_dot and gpu.arch not in ("gfx1032", "gfx1033", "gfx1034", "gfx1036")
+    return torch.float16 if older else torch.bfloat16
 
 
 def krea2_tasks(dtype: torch.dtype) -> list[Task]:
@@ -64,7 +66,8 @@ def choices(gpu: Gpu, tasks: Iterable[Task] | None = None) -> list[dict[str, Any
                     "error": max((error[0] for error in errors), default=None),
                     "speedup": ranked.speedup,
                     "seconds": {name: t.times[size][0] for name, t in verdict.trials.items() if size in t.times},
-                    "failures": verdict.failures,
+                    "failures": verdict.failures
+                    | {name: str(bar.get("reason")) for name, bar in verdict.bars if name not in verdict.failures},
                 }
             )
     return rows

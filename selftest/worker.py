@@ -1,41 +1,52 @@
 """The child process. It does one step at a time, so that the supervisor always knows what is in flight."""
 
-import json
+import math
 import os
-import sys
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..dispatch.candidates import bind, plan_of, problem_of
+from ..children import serving
+from ..children.blame import summary, trouble_in
+from ..children.serving import Reply
+from ..dispatch.bars import widths
+from ..dispatch.candidates import Runner, Uncompilable, bind, problem_of
 from ..dispatch.table import OPS
 from ..kernels.gpu import gpu_of
-from ..kernels.plan import Declined, Launch
+from ..kernels.plan import Declined
+from ..kernels.problems import Problem
 from ..kernels.tuning import size_class
 from ..ops.accuracy import Error, error_of
 from ..ops.op import Call, as_tuple
 from ..ops.reference import formula
 from ..ops.sample import Sample
+from . import toolchain
 from .guards import Guards
-from .judge import wrongness
-from .timing import Timing, synchronize, time_call
+from .judge import pooled, wrongness
+from .peers import set_up_child
+from .task import Check
+from .timing import TURN, is_busy, synchronize, time_in_turns
 
-COMPILERS = 8  # threads
-BUDGET = 0.03  # seconds for one timing
-MOST_TIMINGS = 6
-STEADY = 0.05
+# An error says little about a handful of numbers, so a small case is drawn again until it has given this many.
+FEWEST_VALUES, MOST_DRAWS = 512, 48
+TIMING_TRIES = 2
 
-Reply = dict[str, Any]
+
+class _Draw(NamedTuple):
+    call: Call
+    problem: Problem
+    exact: tuple[Tensor, ...]
 
 
 class Worker:
-    """Each public method is a step. A case takes `build`, `compile`, `reference`, `run` and perhaps `time`."""
+    """Each public method is a step. A case takes `build`, each candidate's `compile` and `run`, and perhaps `time`."""
 
-    def start(self, device: str) -> Reply:
+    def start(self, device: str, peers: dict[str, Any]) -> Reply:
+        set_up_child(peers)
         gpu = gpu_of(torch.device(device))
         assert gpu is not None
         self._gpu = gpu
@@ -44,62 +55,67 @@ class Worker:
         torch.zeros(1, device=gpu.device).item()
         return {}
 
-    def precompile(self, name: str, calls: list[dict[str, Any]]) -> Reply:
-        """Fills Triton's cache on several threads. Whatever fails here is left for `compile` to find and report."""
-        launches: dict[Hashable, Launch] = {}
-        for call in calls:
-            with suppress(Exception):
-                plan = plan_of(OPS[call["op"]], name, self._gpu, self._call_for(**call))
-                launches |= {launch.variant: launch for launch in plan.launches if not plan.risk}
-        with ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1)) as pool:
-            for launch in launches.values():
-                pool.submit(launch.compile)
+    def preflight(self) -> Reply:
+        toolchain.supply()
+        toolchain.preflight(self._gpu)
         return {}
 
-    def build(self, op: str, dtype: str, case: int, options: Call) -> Reply:
+    def build(self, op: str, dtype: str, check: list[Any]) -> Reply:
+        """With the fp64 reference, which then serves every candidate."""
         self.rest()
-        self._op, self._guards = OPS[op], Guards(self._gpu.device)
-        self._pristine = self._call_for(op, dtype, case, options)
-        self._call = self._guards.around(self._pristine)
-        self._problem = problem_of(self._op, self._pristine)
-        return {"size": size_class(self._problem.workload()[1])}
+        self._op, case = OPS[op], Check(*check)
+        self._runners: dict[str, Runner] = {}
+        sample = partial(Sample, dtype=getattr(torch, dtype))
+
+        def draw(seed: int) -> _Draw:
+            call = case.build(self._op, sample(self._gpu.device, seed=seed))
+            problem = problem_of(self._op, call)
+            return _Draw(call, problem, formula(problem))
+
+        first = draw(0)
+        values = max(1, sum(tensor.numel() for tensor in first.exact))
+        self._draws = [first, *map(draw, range(1, min(math.ceil(FEWEST_VALUES / values), MOST_DRAWS)))]
+        reply: Reply = {"size": size_class(first.problem.workload()[1])}
+        if case.options:
+            lengths = (case._replace(options={**case.options, "rows": rows}) for rows in (2, 3))
+            reply["sizes"] = widths(*(problem_of(self._op, each.build(self._op, sample("meta"))) for each in lengths))
+        return reply
 
     def compile(self, name: str) -> Reply:
-        self._name = name
-        if name in self._op.plans and (risk := plan_of(self._op, name, self._gpu, self._call).risk):
-            raise Declined(risk)
         try:
-            self._runner = bind(self._op, name, self._gpu, self._call)
-        except Declined as refusal:
-            if name in self._op.plans:  # it had a plan, so this is the compiler's doing
-                return {"wrong": str(refusal)}
-            raise
+            self._runners[name] = bind(self._op, name, self._gpu, self._draws[0].call, risky=False)
+        except Uncompilable as failure:
+            return {"raised": str(failure), "trouble": failure.trouble, "faulted": False}
         return {}
 
-    def reference(self) -> Reply:
-        self._exact = formula(self._problem)
-        return {}
+    def run(self, name: str, eager: list[float] | None) -> Reply:
+        errors = []
+        for draw in self._draws:
+            guards = Guards(self._gpu.device)
+            call = guards.around(draw.call)
+            with guards:
+                result = self._runners[name](**call)
+            synchronize(self._gpu.device)
+            if not guards.intact():
+                return {"wrong": "wrote outside its buffers"}
+            if name in self._op.plans and (changed := _changed_input(draw.call, call, result)):
+                return {"wrong": f"wrote into its input {changed}"}
+            errors.append(error_of(draw.problem, result, draw.exact))
+        error, values = pooled(errors, [draw.exact for draw in self._draws])
+        wrong = wrongness(self._op, name, self._draws[0].problem, error, Error(*eager) if eager else None, values)
+        return {"wrong": wrong, "in_numbers": True} if wrong else {"error": error}
 
-    def run(self, eager: list[float] | None) -> Reply:
-        with self._guards:
-            result = self._runner(**self._call)
-        synchronize(self._gpu.device)
-        if not self._guards.intact():
-            return {"wrong": "wrote outside its buffers"}
-        if self._name in self._op.plans and (changed := _changed_input(self._pristine, self._call, result)):
-            return {"wrong": f"wrote into its input {changed}"}
-        error = error_of(self._problem, result, self._exact)
-        wrong = wrongness(self._op, self._name, self._problem, error, Error(*eager) if eager else None)
-        return {"wrong": wrong} if wrong else {"error": error}
-
-    def time(self) -> Reply:
-        del self._exact
-        # Whatever else uses the GPU only ever adds time, and one unlucky figure would be kept for good.
-        timings = [time_call(lambda: self._runner(**self._call), self._gpu.device, BUDGET)]
-        while len(timings) < MOST_TIMINGS and timings[-1].seconds < BUDGET and not _agree(timings):
-            timings.append(time_call(lambda: self._runner(**self._call), self._gpu.device, BUDGET))
-        timing = min(timings, key=lambda timing: timing.seconds * (1 + timing.noise))
-        return {"time": timing} if self._guards.intact() else {"wrong": "wrote outside its buffers"}
+    def time(self, names: list[str]) -> Reply:
+        """The last step of a case: an op that works in place changes the call."""
+        call, device = self._draws[0].call, self._gpu.device
+        del self._draws
+        calls = {name: partial(self._runners[name], **call) for name in names}
+        for _ in range(TIMING_TRIES):
+            busy = is_busy(device)
+            times = time_in_turns(calls, device, announce=_announce)
+            if not (busy := is_busy(device) or busy):
+                break
+        return {"times": times, "busy": busy}
 
     def rest(self) -> Reply:
         """Gives the GPU's memory back."""
@@ -115,14 +131,9 @@ class Worker:
         except Declined as refusal:
             return {"declined": str(refusal)}
         except Exception as error:
-            first_line = (str(error).strip().splitlines() or [""])[0]
-            return {"raised": f"{type(error).__name__}: {first_line[:200]}", "faulted": not self._gpu_answers()}
+            faulted = not self._gpu_answers()
+            return {"raised": summary(error), "trouble": trouble_in(error), "faulted": faulted, "whole": str(error)}
         return reply
-
-    def _call_for(self, op: str, dtype: str, case: int, options: Call) -> Call:
-        """`options` go to the case's builder, except `arguments`, which go into the call that it builds."""
-        arguments, sample = options.pop("arguments", {}), Sample(self._gpu.device, getattr(torch, dtype))
-        return OPS[op].cases[case].build(sample, **options) | arguments
 
     def _gpu_answers(self) -> bool:
         """After a GPU fault, every later call fails too."""
@@ -132,9 +143,9 @@ class Worker:
         return False
 
 
-def _agree(timings: list[Timing]) -> bool:
-    best, *others = sorted(timings)
-    return bool(others) and best.noise < STEADY and others[0].seconds < best.seconds * (1 + STEADY)
+def _announce(name: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"\n{TURN}{name}\n".encode())
 
 
 def _changed_input(before: Call, after: Call, result: Any) -> str | None:
@@ -148,24 +159,5 @@ def _changed_input(before: Call, after: Call, result: Any) -> str | None:
     return None
 
 
-def _die_quietly() -> None:
-    """A crash dialog would hold the process open, and a core dump would take gigabytes."""
-    if sys.platform == "win32":
-        import ctypes
-
-        ctypes.windll.kernel32.SetErrorMode(3)  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
-    else:
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-def serve(answer: Callable[..., Reply] | None = None) -> None:
-    _die_quietly()
-    replies = os.dup(1)
-    os.dup2(2, 1)  # what compilers print must not pass for a reply
-    answer = answer or Worker().answer
-    with torch.no_grad():
-        for line in sys.stdin.buffer:
-            reply = answer(**json.loads(line))
-            os.write(replies, b"\n" + json.dumps(reply).encode() + b"\n")
+def serve() -> None:
+    serving.serve(Worker().answer)

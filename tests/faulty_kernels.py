@@ -52,10 +52,9 @@ def _add(name, kernel, warps=4, **values):
         return x, kernel, values | {"warps": warps}
 
     case = Case("only", lambda sample: {"x": sample.normal(1024, 8192)})
-    OPS[name] = Op(name, "examples", problem, {"triton": "examples.ExamplePlan"}, (case,))
+    OPS[name] = Op(name, "examples", problem, {"triton": ExamplePlan}, (case,))
 
 
-sys.modules["comfyui_amd_kernels.kernels.examples"] = sys.modules[__name__]
 _add("sound", product_kernel, M=64, N=64, K=32, STEPS=64)
 _add("source", faulty_kernel, FAULT="source")
 _add("ptx", faulty_kernel, FAULT="ptx")

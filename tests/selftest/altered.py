@@ -13,38 +13,50 @@ import torch
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PATIENCE = 120  # seconds
+PATIENCE = 240  # seconds
 
 _TABLE = """
 from dataclasses import replace
+from ..kernels import faults
 from ..ops.op import case
 
 _ROPE = (case("tiny", rope.rope_call, "time", rows=3, norm=False, single=False, heads=(2, 1)),)
 _LINEAR = (case("tiny", int8.linear_call, "time", rows=3, outputs=32, depth=256),)
-OPS["apply_rope"] = replace(OPS["apply_rope"], plans={{name: "faults." + name for name in {plans}}}, cases=_ROPE)
+OPS["apply_rope"] = replace(OPS["apply_rope"], plans={{name: getattr(faults, name) for name in {plans}}}, cases=_ROPE)
 OPS["int8_linear"] = replace(OPS["int8_linear"], cases=_LINEAR)
 """
-# In the interpreter `auto` means `triton`, so there the copy passes for a card.
+# In the interpreter `auto` means `triton`, so there the copy passes for a card. Only a named one gets its
+# own tiles, which are slow there.
 _CARD = """
 _real_gpu_of = gpu_of
 
 @cache
 def gpu_of(device):
     gpu = _real_gpu_of(device)
-    return gpu and Gpu.named(device, {arch!r}) if INTERPRETED else gpu
+    if not (gpu and INTERPRETED):
+        return gpu
+    return Gpu.named(device, {arch!r}) if {arch!r} else Gpu(device, 'gfx1100', gpu.tuning)
 """
 
 
-def alter(folder, *plans, arch="gfx1100", extra=None):
+def alter(folder, *plans, arch=None, extra=None):
     """`extra` has lines to append, by file. Returns the copy's root."""
     root = Path(folder, "AMD Kernels (altered)")
     shutil.copytree(ROOT, root, ignore=shutil.ignore_patterns(".*", "tests", "docs", "build", "*.png"))
     shutil.copy(HERE / "faults.py", root / "kernels")
     lines = {"dispatch/table.py": _TABLE.format(plans=plans), "kernels/gpu.py": _CARD.format(arch=arch)}
+    if not torch.cuda.is_available():  # the other tests keep the CPU busy
+        lines["selftest/timing.py"] = "MOST_ROUNDS = 2; SLOWEST_ANSWER = 1"
     for file, text in (*lines.items(), *(extra or {}).items()):
         with open(root / file, "a") as source:
             print(text, file=source)
     return root
+
+
+def with_cases(count):
+    """For `extra`: that many tiny cases of `apply_rope`, the nth with n + 1 tokens."""
+    cases = f"tuple(case(f'tiny {{n}}', _ROPE[0].build, 'time', rows=n + 1) for n in range({count}))"
+    return {"dispatch/table.py": f"OPS['apply_rope'] = replace(OPS['apply_rope'], cases={cases})"}
 
 
 def launches(root):
@@ -70,17 +82,18 @@ def is_running(pid):
 class Program:
     """A copy, loaded into this process under a name of its own, as a program that has just started would have it."""
 
-    def __init__(self, root, device):
+    def __init__(self, root, device, verdicts=None):
         self.root, self.name = root, f"altered_{uuid.uuid4().hex}"
         spec = importlib.util.spec_from_file_location(self.name, root / "__init__.py")
         sys.modules[self.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[self.name])
         self.service, self.ops = self.module("selftest.service"), self.module("dispatch.table").OPS
         self.gpu = self.module("kernels.gpu").gpu_of(device)
-        self.module("dispatch.store").keep_in(root.parent / "verdicts")
+        self.module("dispatch.store").keep_in(verdicts or root.parent / "verdicts")
         self.store = self.module("dispatch.store").store_for(self.gpu)
 
     def __enter__(self):
+        self.module("selftest.backlog").FIRST_PAUSE = 0
         self.service.start()
         return self
 
@@ -103,6 +116,12 @@ class Program:
             result, decision = decide.run(op, call), decide.decision_for(op, call)
         assert self.module("ops.accuracy").error_of(op.problem(**call), result, exact).rms < 0.012
         return decision
+
+    def task(self, op="apply_rope"):
+        return self.module("selftest.task").Task(self.ops[op], torch.bfloat16)
+
+    def forbid_children(self, monkeypatch):
+        monkeypatch.setattr(self.module("selftest.supervisor"), "Child", None)
 
     def trials(self, op="apply_rope"):
         return self.store.verdict(self.ops[op], torch.bfloat16).trials

@@ -3,15 +3,15 @@
 import ctypes
 import json
 import os
+import subprocess
 import sys
-import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-import triton
-import triton.language as tl
 
+from .language import tl, triton
 from .rope import RopePlan
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,13 +22,27 @@ def stray_store(pointer, offset):
     tl.store(pointer + offset + tl.arange(0, 16), tl.zeros((16,), tl.float32))
 
 
+def _marks():
+    """Windows lets nobody else open a mark that it will delete, so there they are only counted."""
+    marks = list(ROOT.parent.rglob("*.in-flight"))
+    with suppress(OSError, ValueError):
+        return [json.loads(mark.read_text())["subjects"] for mark in marks]
+    return len(marks)
+
+
+def _first_time(name):
+    first = not (ROOT / name).exists()
+    (ROOT / name).touch()
+    return first
+
+
 class Right(RopePlan):
     """Notes each launch, with the process and the marks that were on disk."""
 
     def __call__(self, p):
-        marks = [json.loads(mark.read_text()) for mark in ROOT.parent.rglob("*.in-flight")]
         with open(ROOT / "launches.log", "a") as log:
-            print(json.dumps({"plan": type(self).__name__, "pid": os.getpid(), "marks": marks}), file=log)
+            note = {"plan": type(self).__name__, "pid": os.getpid(), "tokens": p.xs[0].shape[2], "marks": _marks()}
+            print(json.dumps(note), file=log)
         q, k = super().__call__(p)
         self.spoil(p, q, k)
         return q, k
@@ -54,16 +68,29 @@ class CompilerComplains(InCompiler):
     """Once, as a compiler with a cache does."""
 
     def first(self):
-        if not (ROOT / "cached").exists():
+        if _first_time("cached"):
             os.write(1, b"error: invalid instruction\n")
-        (ROOT / "cached").touch()
 
 
-class AbortsOnThreads(InCompiler):
-    """No fault of the kernel's."""
+class AbortsCompilerOnce(InCompiler):
+    def first(self):
+        if _first_time("aborted"):
+            os.abort()
+
+
+class NeedsTheMachine(InCompiler):
+    """Meets the real error that the file `trouble` names, while there is one."""
 
     def first(self):
-        if threading.current_thread() is not threading.main_thread():
+        trouble = (ROOT / "trouble").read_text() if (ROOT / "trouble").exists() else None
+        if trouble == "a C compiler that fails":
+            subprocess.check_call([sys.executable, "-c", "raise SystemExit(1)"])
+        elif trouble == "a full disk":
+            Path("/dev/full").write_text("binary")
+        elif trouble == "no RAM":
+            bytearray(2**60)
+        elif trouble == "no RAM in LLVM":
+            print("LLVM ERROR: out of memory", file=sys.stderr, flush=True)
             os.abort()
 
 
@@ -81,6 +108,28 @@ class Hangs(Right):
         while sys.platform != "win32":
             ctypes.PyDLL(None).sleep(600)
         time.sleep(600)
+
+
+class HangsOnce(Hangs):
+    def spoil(self, p, q, k):
+        if _first_time("hung"):
+            super().spoil(p, q, k)
+
+
+class Slow(Right):
+    """Longer than any round of timing."""
+
+    def spoil(self, p, q, k):
+        time.sleep(0.3)
+
+
+class FaultsWhenTimed(Faults):
+    launched = 0
+
+    def spoil(self, p, q, k):
+        self.launched += 1
+        if self.launched > 2:
+            super().spoil(p, q, k)
 
 
 class WritesPastOutput(Right):

@@ -14,9 +14,12 @@ from safetensors.torch import save_file
 
 from comfyui_amd_kernels.cli import main as cli
 from comfyui_amd_kernels.selftest.report import _anonymous
+from comfyui_amd_kernels.testbed.comfyui import find_comfyui
 
-from .altered import ROOT, alter, launches
+from .altered import ROOT, Program, alter, launches
 from .test_checkpoints import krea2
+
+UNROTATED = torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
 
 
 def command(root, *arguments, **variables):
@@ -35,7 +38,7 @@ def test_check_calls_comfy_kitchen_with_the_pack_installed(tmp_path):
     assert "Self-test" in done.stderr
 
 
-def test_check_tests_a_models_own_shapes_and_report_shows_it(tmp_path):
+def test_check_tests_a_models_own_shapes_and_a_failure_bars_that_shape_alone(tmp_path, device):
     (tmp_path / "custom_nodes").mkdir()
     only_at_length = "WrongNumbers.spoil = lambda self, p, q, k: k.shape[2] > 3 and k.zero_()"
     two_ops = "OPS = {name: OPS[name] for name in ('apply_rope', 'int8_linear')}"
@@ -45,21 +48,29 @@ def test_check_tests_a_models_own_shapes_and_report_shows_it(tmp_path):
         "odd.weight": torch.zeros(8, 100, dtype=torch.int8),
         "odd.comfy_quant": krea2()["blocks.0.attn.wq.comfy_quant"],
     }
-    save_file(krea2() | misfit, model := tmp_path / "krea2.safetensors")
+    few = {"few.weight": torch.zeros(1, 12, dtype=torch.int8), "few.comfy_quant": UNROTATED}
+    save_file(krea2() | misfit | few, model := tmp_path / "krea2.safetensors")
     done = command(root, "check", "--model", model, "--json")
     result = json.loads(done.stdout)
     assert done.returncode == 1 and not result["ok"] and result["model"]["model"] == "Krea2"
     failures = {row["op"]: row["failures"] for row in result["choices"]}
     assert "on '2 and 1 heads'" in failures["apply_rope"]["WrongNumbers"] and not failures["int8_linear"]
     errors = {row["shape"]: row["errors"] for row in result["shapes"]}
-    assert errors["M 2101, N 128, K 512, ConvRot 256"]["triton"] < 0.02 and not errors["M 1, N 8, K 100, ConvRot 256"]
+    assert errors["M 2101, N 128, K 512, ConvRot 256"]["triton"] < 0.02 and len(result["model"]["unknown"]) == 1
+    assert {"eager", "triton"} <= set(errors["M 1, N 1, K 12"])
     assert len(list((tmp_path / "user" / "__amd_kernels").glob("*.json"))) == 1
 
-    before = len(launches(root))
-    assert command(root, "check", "--op", "apply_rope").returncode == 1
-    assert len(launches(root)) == before
+    with Program(root, device, tmp_path / "user" / "__amd_kernels") as program:
+        for heads, ours in (((2, 1), False), ((4, 2), True)):
+            decision = program.call(scope=program.scope("triton"), heads=heads)
+            assert (decision.implementation == "WrongNumbers") == ours
+
+    def long_launches():
+        return sum(launch["tokens"] > 3 for launch in launches(root))
+
+    before = long_launches()
     assert "on '2 and 1 heads'" in command(root, "check", "--op", "apply_rope", "--retry").stdout
-    assert len(launches(root)) > before
+    assert long_launches() > before
 
     home, interpret = str(Path.home()), str(int(not torch.cuda.is_available()))
     variables = {"MIOPEN_USER_DB_PATH": f"{home}/db", "HIP_API_TOKEN": "hunter2", "HSA_OVERRIDE_GFX_VERSION": "11.0.0"}
@@ -73,8 +84,41 @@ def test_check_tests_a_models_own_shapes_and_report_shows_it(tmp_path):
 def test_check_without_triton_says_so(tmp_path):
     root = alter(tmp_path, "Right", extra={"__init__.py": "import sys; sys.modules['triton'] = None"})
     done = command(root, "check", "--op", "apply_rope", "--json", "--user-directory", tmp_path)
-    (row,) = json.loads(done.stdout)["choices"]
-    assert done.returncode == 1 and row["reason"].startswith("Triton does not load") and row["choice"] != "Right"
+    result = json.loads(done.stdout)
+    assert done.returncode == 1 and result["trouble"]["cause"].startswith("Triton does not load")
+    assert result["choices"][0]["choice"] != "Right" and not list(tmp_path.rglob("*.json"))
+
+
+def test_check_does_not_say_that_unknown_layers_passed(tmp_path):
+    unknown = torch.tensor(list(b'{"format": "int8_blockwise"}'), dtype=torch.uint8)
+    layers = {"a": UNROTATED, "b": unknown}
+    tensors = {f"{name}.weight": torch.zeros(16, 32, dtype=torch.int8) for name in layers}
+    save_file(tensors | {f"{name}.comfy_quant": marker for name, marker in layers.items()}, tmp_path / "m.safetensors")
+    done = command(
+        alter(tmp_path, "Right"), "check", "--model", tmp_path / "m.safetensors", "--user-directory", tmp_path
+    )
+    assert done.returncode == 3 and "1 of the model's layers are unknown" in done.stdout
+    assert "Everything passed" not in done.stdout
+
+
+def test_check_times_against_the_servers_own_attention_and_the_server_takes_its_verdict(tmp_path, device, comfyui):
+    noting = f"""
+def _announce(name):
+    from ..ops import peers
+    with open({str(tmp_path / "peer")!r}, "w") as note:
+        print(peers.attention_function.__name__, os.environ[peers.AOTRITON], file=note)
+"""
+    one_case = "OPS['attention'] = replace(OPS['attention'], cases=OPS['attention'].cases[:1])"
+    root = alter(tmp_path, "Right", extra={"selftest/worker.py": noting, "dispatch/table.py": one_case})
+    with Program(root, device, tmp_path / "__amd_kernels") as server:
+        peers = server.module("ops.peers")
+        peers.current = peers.Peers("attention_sub_quad", str(find_comfyui()), environment={peers.AOTRITON: "1"})
+        server.module("selftest.peers").publish(server.gpu)
+        assert command(root, "check", "--op", "attention", "--user-directory", tmp_path).returncode == 0
+        assert (tmp_path / "peer").read_text() == "attention_sub_quad 1\n"
+        assert server.trials("attention")["eager"].times
+        peers.current = peers.Peers()
+        assert not server.trials("attention")
 
 
 def test_report_as_json(tmp_path, capsys):

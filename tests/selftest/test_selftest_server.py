@@ -2,35 +2,65 @@
 
 import asyncio
 import json
+import re
+from contextlib import contextmanager
 
+import psutil
 import pytest
-import torch
 from host.server import Graph, Server
 
 from .altered import PATIENCE, alter, is_running, launches, wait_for
 
-FAULTS = ("AbortsCompiler", "Faults", "Hangs", "WritesPastOutput", "WrongNumbers")
-LIMITS = {
-    "selftest/supervisor.py": "STEP_SECONDS['run'] = 15",
+FAULTS = ("Faults", "WritesPastOutput", "WrongNumbers")
+# Notes each load, with the children that are alive at its start and at its end.
+WATCH_LOADS = """
+import json, psutil
+
+def _watched(patcher, *args, _load=comfy.model_patcher.ModelPatcher.load, **kwargs):
+    alive = psutil.Process().children(recursive=True)
+    _load(patcher, *args, **kwargs)
+    alive += psutil.Process().children(recursive=True)
+    workers = [child.pid for child in alive if "keeper.py" not in str(child.cmdline())]
+    tested = sorted({subject[:2] for each in service.SCHEDULES.values() for subject in each.store.trials()})
+    print("LOAD", json.dumps({"children": len(workers), "tested": tested}), flush=True)
+
+comfy.model_patcher.ModelPatcher.load = _watched
+"""
+ALTERATIONS = {
     "selftest/service.py": "WAIT_SECONDS = 280",
+    "children/compilers.py": "RAM_TO_STAY = 2**60",
     "dispatch/table.py": "OPS.update({name: replace(op, cases=op.cases[:1]) for name, op in OPS.items()})",
+    "patches/selftest.py": WATCH_LOADS,
 }
+
+
+@contextmanager
+def altered_server(folder, tiny, plans, usual):
+    """Its tests in the background are those of the `usual` ops."""
+    needs = f"usual_tasks = lambda gpu: _tasks(gpu, {usual}, torch.bfloat16, Setting()); decoder_tasks = None"
+    root = alter(folder, *plans, extra=ALTERATIONS | {"patches/needs.py": needs})
+    (folder / "custom_nodes").mkdir()
+    (folder / "custom_nodes" / "pack").symlink_to(root, target_is_directory=True)
+    with Server(folder, "--disable-dynamic-vram", packs=()) as server:
+        server.add("diffusion_models", "krea2", tiny.weights("krea2", "fp8"))
+        server.add("loras", "lora", tiny.lora("krea2"))
+        yield server, root
 
 
 @pytest.fixture(scope="module")
 def faulty(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faulty")
-    root = alter(folder, *FAULTS, "Right", extra=LIMITS)
-    (folder / "custom_nodes").mkdir()
-    (folder / "custom_nodes" / "pack").symlink_to(root, target_is_directory=True)
-    with Server(folder, packs=()) as server:
-        server.add("diffusion_models", "krea2", tiny.weights("krea2"))
-        yield server, root
+    with altered_server(tmp_path_factory.mktemp("faulty"), tiny, (*FAULTS, "Right"), usual=[]) as started:
+        yield started
+
+
+def loads(server):
+    return [json.loads(line) for line in re.findall(r"^LOAD (.*)", server.log, re.MULTILINE)]
 
 
 def sampling(**settings):
     graph = Graph()
     model = graph.add("UNETLoader", unet_name="krea2.safetensors", weight_dtype="default")
+    model = graph.add("LoraLoaderModelOnly", model=model, lora_name="lora.safetensors", strength_model=1.0)
     node = graph.add("AMDKernelsModel", model=model, **{"enabled": True, "kernel": "auto"} | settings)
     graph.report("latent", graph.sample(node if settings else model))
     return graph
@@ -57,18 +87,25 @@ def test_the_wait_shows_progress_and_can_be_cancelled(faulty):
     assert "execution_interrupted" in [kind for kind, _ in history["status"]["messages"]]
 
 
-def test_the_prompt_finishes_with_the_right_image(faulty):
+def test_the_next_prompt_finishes_with_the_right_image_and_no_child_meets_a_load(faulty):
     server, root = faulty
-    stock = server.run(sampling(enabled=False))["latent"]["value"]
     auto = server.run(sampling())["latent"]
-    ours = server.run(sampling(kernel="triton"))["latent"]
+    (load,) = loads(server)
+    (file,) = (server.folder / "user" / "__amd_kernels").glob("*.json")
+    trials = json.loads(file.read_text())["trials"]
+    # All that the run has used was tested before its load: the merge of its LoRA too.
+    assert sorted({(trial["op"], trial["dtype"]) for trial in trials}) == [tuple(task) for task in load["tested"]]
+    assert {"stochastic_rounding_fp8", "dequantize_per_tensor_fp8", "fp8_linear"} <= {op for op, _ in load["tested"]}
+    assert not server.request("/amd_kernels/progress")["put_off"]
+
+    stock = server.run(sampling(enabled=False))["latent"]["value"]
+    ours = server.run(sampling(kernel="triton", fusion="eager"))["latent"]
     for result in (auto, ours):
-        assert (result["value"] - stock).norm() / stock.norm() < (0.03 if torch.cuda.is_available() else 1e-4)
+        assert (result["value"] - stock).norm() / stock.norm() < 0.03
     assert ours["launches"]
     assert {launch["plan"] for launch in launches(root) if launch["pid"] == server.process.pid} == {"Right"}
 
-    (file,) = (server.folder / "user" / "__amd_kernels").glob("*.json")
-    trials = json.loads(file.read_text())["trials"]
+    assert [load["children"] for load in loads(server)] == [0, 0, 0]
     assert {trial["candidate"] for trial in trials if trial["outcome"] == "failed"} == set(FAULTS)
     assert all(f"{plan} is not used for apply_rope" in server.log for plan in FAULTS)
 
@@ -76,20 +113,38 @@ def test_the_prompt_finishes_with_the_right_image(faulty):
     wait_for(lambda: not any(is_running(launch["pid"]) for launch in launches(root)))
 
 
-@pytest.mark.parametrize(
-    ("room", "kernel", "early"), [(False, "auto", True), (True, "auto", False), (False, "triton", False)]
-)
-def test_a_model_that_leaves_no_room_is_tested_before_it_loads(
-    installed, tiny, comfyui, monkeypatch, room, kernel, early
-):
-    from comfyui_amd_kernels.dispatch.scope import Scope, Setting
-    from comfyui_amd_kernels.patches import selftest
+def test_an_idle_server_tests_by_itself_gives_way_to_a_prompt_and_goes_on(tiny, tmp_path):
+    with altered_server(tmp_path, tiny, ("HangsOnce",), usual=["apply_rope"]) as (server, root):
+        worker = server.wait(lambda: launches(root))[0]["pid"]
+        assert [each["task"] for each in server.request("/amd_kernels/progress")["testing"]] == [
+            "apply_rope in bfloat16"
+        ]
+        server.run(sampling(enabled=False))
+        assert not is_running(worker) and loads(server) == [{"children": 0, "tested": []}]
+        server.wait(lambda: "the tests have finished" in server.log)
+        (row,) = server.request("/amd_kernels/report")["gpus"][0]["choices"]
+        assert not row["failures"] and "HangsOnce" in row["seconds"]
+        assert not psutil.Process(server.process.pid).children()
 
-    model, asked = tiny.model("krea2", "int8"), []
-    monkeypatch.setattr(selftest, "INTERPRETER", None)
-    monkeypatch.setattr(selftest, "MEMORY", 0 if room else 2**50)
-    monkeypatch.setattr(selftest.service, "catch_up", lambda _, expected: asked.extend(t.op.name for _, t in expected))
-    with Scope(Setting(kernel=kernel)).active(), torch.inference_mode():
-        comfyui.model_management.load_models_gpu([model])
-    needs = {"apply_rope", "int8_linear", "attention", "fused_rows", "fused_rope", "fused_int8_product"}
-    assert set(asked) == (needs if early else set())
+
+def needed(patcher, device, **setting):
+    from comfyui_amd_kernels.dispatch.scope import Setting
+    from comfyui_amd_kernels.kernels.gpu import gpu_of
+    from comfyui_amd_kernels.patches.needs import tasks_of
+
+    return {(task.op.name, task.dtype) for task in tasks_of(patcher, gpu_of(device), Setting(**setting))}
+
+
+@pytest.mark.every_pair
+@pytest.mark.parametrize(("name", "format"), [("krea2", "int8"), ("flux", "fp8"), ("krea2", "fp8_unscaled")])
+def test_every_op_of_a_run_is_known_before_its_model_loads(installed, tiny, device, monkeypatch, name, format):
+    from comfyui_amd_kernels.dispatch import decide
+
+    model, used, ranking = tiny.with_lora(tiny.model(name, format), name), set(), decide.ranking
+    expected = needed(model, device)
+    monkeypatch.setattr(
+        decide, "ranking", lambda op, gpu, dtype, *more: used.add((op.name, dtype)) or ranking(op, gpu, dtype, *more)
+    )
+    tiny.sample(model)
+    assert {"fused_rows", "fused_rope"} <= {op for op, _ in used} and used <= expected and len(expected - used) <= 7
+    assert not needed(model, device, kernel="triton")

@@ -64,6 +64,12 @@ def test_a_coarse_eager_does_not_lower_the_bar_for_ours(device):
     assert "wrong numbers" in wrongness(op, "triton", problem, coarse, coarse)
 
 
+@pytest.mark.parametrize(("ours", "order"), [(1, ("triton", NATIVE, "eager")), (9, (NATIVE, "eager", "triton"))])
+def test_a_native_backend_that_declined_every_case_keeps_stocks_position(ours, order):
+    found = verdict(passed(small=5), Trial("skipped"), passed(small=ours), Trial("skipped"))
+    assert found.fastest_first("small").names == order and found.fallbacks(native=True) == (NATIVE, "eager")
+
+
 def test_half_a_verdict_runs_what_stock_would():
     found = verdict(passed(small=9), passed(small=5), passed(small=1))
     assert found.fastest_first("small").names == (NATIVE, "eager")

@@ -27,7 +27,8 @@ function describeMachine({ gpus, system, traps }) {
   ];
 }
 
-function describeProgress({ testing, testing_again, put_off }, { gpus }) {
+function describeProgress({ testing, testing_again, put_off, trouble }, { gpus }) {
+  if (trouble.length) return trouble.map(({ cause, remedy }) => warning(`None of our kernels can run. ${cause} ${remedy}`));
   const tested = new Set(gpus.flatMap((gpu) => gpu.choices.map(({ op }) => op))).size;
   let idle = `${tested} ${tested === 1 ? "op" : "ops"} tested. Others are tested when a run first needs them.`;
   if (testing_again) idle = "Testing again, whenever the queue is empty.";
@@ -107,7 +108,7 @@ export function panel(addKernels) {
     asking = true;
     try {
       const status = await request("progress");
-      const stage = JSON.stringify([status.testing_again, status.testing.map(({ task }) => task)]);
+      const stage = JSON.stringify([status.testing_again, status.trouble, status.testing.map(({ task }) => task)]);
       if (stage !== reportedAt) [report, reportedAt] = [await request("report"), stage];
       fill(machine, describeMachine(report));
       fill(progress, describeProgress(status, report));

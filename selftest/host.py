@@ -1,0 +1,17 @@
+"""What the self-test needs from the program around it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..kernels.gpu import Gpu
+from .schedule import Progress
+from .task import Task
+
+
+@dataclass(frozen=True)
+class Host:
+    new_progress: Callable[[], Progress] = lambda: lambda done, total: None  # shows one wait, and raises to cancel it
+    busy: Callable[[], bool] = lambda: False  # whether it has work for the GPU
+    promised: Callable[[Gpu], float] = lambda gpu: 0  # bytes that are free now, but that the running model counts on
+    # What most runs will need. With this, the tests go on in the background whenever the host is idle.
+    usual_tasks: Callable[[], dict[Gpu, list[Task]]] | None = None
