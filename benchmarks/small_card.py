@@ -14,7 +14,7 @@ SAMPLE_SECONDS = 0.005
 def leaving(gib: float) -> Iterator[None]:
     """A card that has less free than this is left as it is."""
     torch.cuda.empty_cache()
-    held = torch.empty(max(0, int(torch.cuda.mem_get_info()[0] - gib * GIB)), dtype=torch.uint8, device="cuda")
+    held = torch.empty(int(max(0, torch.cuda.mem_get_info()[0] - gib * GIB)), dtype=torch.uint8, device="cuda")
     try:
         yield
     finally:

@@ -12,11 +12,25 @@ from ..display import BadInput, format_table, progress, show
 from ..kernels.gpu import INTERPRETED
 
 # Modules of `benchmarks`.
-MODELS = ("step", "token", "vae", "sdxl", "template", "sweep", "clip_vae_sweep", "op_sweep", "leaks", "triton_backend")
+MODELS = (
+    "step",
+    "token",
+    "vae",
+    "sdxl",
+    "template",
+    "server",
+    "sweep",
+    "clip_vae_sweep",
+    "op_sweep",
+    "leaks",
+    "triton_backend",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--op", default="", metavar="PATTERN", help="only the ops whose name matches")
+    parser.add_argument(
+        "--op", default="", metavar="PATTERN", help="only the ops, or the set-ups of `server`, that match"
+    )
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument(
         "--small", action="store_true", help="the self-test's sizes in wall time, not full size in GPU time"
@@ -37,13 +51,14 @@ def main(args: argparse.Namespace) -> int:
     from . import bench_ops
 
     result: dict[str, Any] = bench_ops.machine()
+    try:
+        ops = [op for op in usable_ops() if re.search(args.op, op.name)]
+    except re.error as error:
+        raise BadInput(f"--op {args.op!r} is not a pattern: {error}") from None
     if args.model:
-        result["rows"] = importlib.import_module(f"..benchmarks.{args.model}", __package__).measure()
+        measure = importlib.import_module(f"..benchmarks.{args.model}", __package__).measure
+        result["rows"] = measure(args.op) if args.model == "server" else measure()
     else:
-        try:
-            ops = [op for op in usable_ops() if re.search(args.op, op.name)]
-        except re.error as error:
-            raise BadInput(f"--op {args.op!r} is not a pattern: {error}") from None
         if not ops:
             raise BadInput(f"no op matches {args.op!r}")
         cases = [(op, case) for op in ops for case in op.cases if case.use == ("time" if args.small else "bench")]
@@ -58,4 +73,4 @@ def main(args: argparse.Namespace) -> int:
         result,
         ", ".join(f"{name} {value}" for name, value in result.items() if name != "rows") + "\n" + table,
     )
-    return 0
+    return int(any(row.get("faults") for row in result["rows"]))
