@@ -25,7 +25,9 @@ PACKAGES = (
     *("colorama", "hypothesis", "pytest"),
 )
 
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in ("CC", "PYTHONPATH")} | {
+# Settings for this system's Python and compiler are wrong there. Without bytecode, each child takes a minute to start.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "CC" and not name.startswith("PYTHON")} | {
+    "PYTHONUNBUFFERED": "1",
     "WINEPREFIX": str(PREFIX),
     "WINEDEBUG": "-all",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP aborts on Wine's list of processors
