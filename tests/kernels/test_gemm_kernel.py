@@ -58,7 +58,7 @@ def _assert_gemm(name, call, result, gpu=GPU):
 
 
 def _bare(a, weight, dtype=torch.float32):
-    """The product of the numbers as they are stored."""
+    """The GEMM of the numbers as they are stored."""
     ones = torch.ones(*a.shape[:-1], 1, device=DEVICE) if a.dtype == torch.int8 else None
     return Linear(Rows(a), weight, Epilogue(dtype), ones)
 
@@ -131,7 +131,7 @@ def test_the_epilogues_of_a_fused_block(seed):
 @each_tuning
 @pytest.mark.parametrize("rows", [1, SMALL_ROWS, SMALL_ROWS + 1, MEDIUM_ROWS + 1])
 @pytest.mark.parametrize("weight_format", [INT8, E4M3])
-def test_every_tile_gives_the_exact_product_of_small_integers(tuning, rows, weight_format):
+def test_every_tile_gives_the_exact_sums_of_small_integers(tuning, rows, weight_format):
     draw, outputs, depth = (
         Draw(0),
         3 if rows == 1 or not tuning.dot else 133 if rows <= MEDIUM_ROWS else 20,
@@ -186,7 +186,7 @@ def test_a_linear_with_float_rows_takes_a_tokens_epilogues(seed):
 
 
 @pytest.mark.parametrize("tiles_a_launch", [1, 4, 7])
-def test_a_product_cut_into_launches_is_the_same(tiles_a_launch):
+def test_a_gemm_cut_into_launches_is_the_same(tiles_a_launch):
     """Ten row tiles, so the last band of eight is short."""
     tile, call = DEFAULT.int8.medium, linear_call(Draw(0, torch.bfloat16), 9 * 64 + 5, 70, 64, convrot=False)
     gpu = tuned(DEFAULT, launch_work=tile.m * tile.n * 64 * tiles_a_launch)
@@ -195,7 +195,7 @@ def test_a_product_cut_into_launches_is_the_same(tiles_a_launch):
     _assert_gemm("int8_linear", call, planned("int8_linear", call, gpu), gpu)
 
 
-def test_the_deepest_product_does_not_overflow():
+def test_the_deepest_gemm_does_not_overflow():
     a = torch.full((1, DEEPEST - 1), -128, dtype=torch.int8, device=DEVICE)
     p = _bare(a, Weight(INT8, a))
     assert run_plan(DirectPlan(GPU, p), p).item() == 128 * 128 * (DEEPEST - 1)
