@@ -93,6 +93,21 @@ def test_foreign_code_is_called_as_stock_calls_it(comfyui, device, kind, decline
     assert difference(joined(ours), joined(stock)) < 1e-4
 
 
+def test_a_foreign_norm_that_a_newer_flux_skips_is_skipped(comfyui, device, installed, monkeypatch):
+    from host import newer
+
+    installed.uninstall()
+    with monkeypatch.context() as patch:
+        newer.flux_norms(patch)
+        installed.install()
+        block, arguments = build(comfyui, device, "single")
+        block.pre_norm.__class__ = type("Theirs", (torch.nn.LayerNorm,), {"forward": lambda self, x: -x})
+        ours, served = call(block, OURS, arguments)
+        assert paths(served) == ({"flux_single_block"}, set())
+        assert difference(ours, call(block, OFF, arguments)[0]) < 1e-4
+        installed.uninstall()
+
+
 def test_an_error_in_foreign_code_is_raised_once(comfyui, device):
     block, arguments = build(comfyui, device, "krea2")
     calls = []

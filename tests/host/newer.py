@@ -4,7 +4,9 @@ They are our own few lines, with the newer calling conventions and side effects.
 """
 
 import comfy.ops
+import comfy_kitchen
 import torch
+from comfy.ldm.flux import layers as flux
 from comfy.ldm.krea2 import model as krea2
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import model as kl
@@ -57,6 +59,23 @@ def named_attention(monkeypatch):
     monkeypatch.setattr(attention, "AttentionTensorContainer", Box, raising=False)
     _put(monkeypatch, attention, krea2, optimized_attention_masked=choose)
     _put(monkeypatch, krea2, krea2.Attention, forward=forward, __init__=initialise)
+
+
+def flux_norms(monkeypatch):
+    """Flux's single block no longer calls its layer norm: it gives the norm's eps to comfy-kitchen."""
+
+    def modulated_norm(x, norm, modulation):
+        return comfy_kitchen.adaln(x, modulation.scale, modulation.shift, norm.eps)
+
+    def forward(self, x, vec, pe, transformer_options=None):
+        modulation, width = self.modulation(vec)[0], 3 * self.hidden_size
+        wide = self.linear1(flux.modulated_norm(x, self.pre_norm, modulation))
+        q, k, v = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in wide[..., :width].chunk(3, -1))
+        mixed = flux.attention(*self.norm(q, k, v), v, pe, transformer_options=transformer_options or {})
+        return x.addcmul_(self.linear2(torch.cat([mixed, self.mlp_act(wide[..., width:])], -1)), modulation.gate)
+
+    _put(monkeypatch, flux, flux, modulated_norm=modulated_norm)
+    _put(monkeypatch, flux, flux.SingleStreamBlock, forward=forward)
 
 
 def flux2_vae(monkeypatch, decoder, served):
