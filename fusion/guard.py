@@ -25,6 +25,7 @@ from ..kernels.plan import Declined
 from ..kernels.tuning import size_class
 from ..ops.op import as_tuple
 from ..ops.sample import Sample
+from ..patches.allocations import unrecorded
 from ..patches.attention import has_foreign_override
 from ..patches.context import no_fallback
 from ..patches.undo import Patches
@@ -174,7 +175,8 @@ class Guard:
             if fusion.applies is None or fusion.applies(block, *args, **kwargs):
                 key, kind = self._admit(scope, run, block, x, args, kwargs)
                 if (effects := run.calls.get(key)) is None:
-                    effects = self._prepare(kind, block, x, Arguments(self._signature, args, kwargs), key)
+                    with unrecorded():  # what happens once must not be replayed
+                        effects = self._prepare(kind, block, x, Arguments(self._signature, args, kwargs), key)
                 if isinstance(effects, str):
                     raise Declined(effects)
                 result = self._call(block, x, args, kwargs, effects)

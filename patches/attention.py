@@ -14,6 +14,7 @@ from ..dispatch.backend import takes
 from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
+from ..ops.peers import TIMED_ATTENTION
 from .context import no_fallback
 from .origin import is_compiled, is_stock, submodules
 from .runs import run_state
@@ -21,8 +22,6 @@ from .undo import Patches
 
 OVERRIDE = "optimized_attention_override"
 
-# What the self-test's eager stands for. Any other kernel is one that the user went out to get.
-_TIMED = {"attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic"}
 _HARMLESS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "low_precision_attention"}
 
 
@@ -36,7 +35,7 @@ def _may_replace(host: Callable[..., Any]) -> bool:
     kernel = setting.kernel_for("attention")
     if not setting.enabled or kernel == "eager" or not is_stock(host):
         return False
-    return kernel == "triton" or (host.__name__ in _TIMED and _sdpa_is_torchs())
+    return kernel == "triton" or (host.__name__ in TIMED_ATTENTION and _sdpa_is_torchs())
 
 
 def _ours(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor | None:

@@ -115,7 +115,7 @@ def _conv_forward(
         if fused:
             return run(CONV, call | fused)
         call |= {"channels_last": channels_last_after(x), "miopen": miopen}
-        if (decision := decision_for(CONV, call)).implementation in CONV.plans:
+        if (decision := decision_for(CONV, call)).implementation != "eager":
             return decision.run(**call)
         del call
     elif fused:
