@@ -53,7 +53,7 @@ def compiled_ahead(monkeypatch):
     """Dry runs happen in the interpreter too. Gives, for each, the variants that it found to compile."""
     found = []
     monkeypatch.setattr(ahead, "INTERPRETED", False)
-    monkeypatch.setattr(ahead, "compile_together", lambda launches: found.append({x.variant for x in launches}))
+    monkeypatch.setattr(ahead, "precompile", lambda launches: found.append({x.variant for x in launches}))
     return found
 
 
