@@ -144,7 +144,7 @@ def measure(only: str = "") -> list[dict[str, Any]]:
         write_files(models, list({set_up.format for set_up in set_ups}))
         servers = started(Path(name), models, jobs, {"amd-kernels": PACK})
         runs = {
-            job: two_images(server, *job, context_gib)
+            job: two_images(server, job[0], job[1], context_gib)
             for (server, context_gib), job in zip(servers, progress("Servers", jobs), strict=True)
         }
     return [row for set_up in set_ups for row in rows_of(set_up, runs[set_up, False], runs[set_up, True])]
