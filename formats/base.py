@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..kernels.language import source_key, triton
 from ..kernels.problems import Weight
 
 
@@ -100,8 +101,8 @@ class Format(str):
     def cache_key(self) -> str:
         """Triton files a binary on disk under this, so it covers all that a kernel can read from the format."""
         members = (getattr(self, name) for name in dir(self) if name != "cache_key" and not name.startswith("_"))
-        read = [member for member in members if isinstance(member, int | float) or hasattr(member, "cache_key")]
-        return str([self, *(getattr(member, "cache_key", member) for member in read)])
+        read = [member for member in members if isinstance(member, int | float | triton.JITFunction)]
+        return str([self, *(member if isinstance(member, int | float) else source_key(member) for member in read)])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Format":
         return self

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .gpu import INTERPRETED, Gpu
+from .language import source_key
 from .problems import FLOATS
 
 _BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
@@ -117,12 +118,13 @@ class Launch:
             for parameter, value in zip(self.kernel.params[len(pointers) :], self._parts[0][1], strict=True)
             if type(value) is int and not parameter.is_constexpr
         ]
-        sources = [each.cache_key for each in (self.kernel, *self._parts[0][1]) if hasattr(each, "cache_key")]
+        sources = [source_key(self.kernel), *(getattr(value, "cache_key", None) for value in self._parts[0][1])]
         return repr((name, sources, self.gpu.arch, constants, pointers, integers))
 
     def build(self) -> Any:
         """Compiles it into Triton's cache, which needs no GPU."""
         grid, rest = self._parts[0]
+        source_key(self.kernel)
         return self.kernel.warmup(*self._pointers, *rest, grid=grid, **self._options)
 
     def compile(self) -> None:

@@ -19,6 +19,8 @@ from . import peers
 from .op import Call, Op, case
 from .sample import KREA2_TOKENS, Sample
 
+_SMALL = 2**17  # elements of q, under which ComfyUI leaves the choice of backend to torch
+# In ComfyUI's order.
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -40,7 +42,8 @@ def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         if backend == "eager" and peers.attention_function and scale is None:
             return peers.attention_function(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
-        with nullcontext() if backend == "eager" else sdpa_kernel(_BACKENDS[backend]):
+        allowed = [*_BACKENDS.values()] if backend == "eager" else [_BACKENDS[backend]]
+        with nullcontext() if backend == "eager" and q.numel() < _SMALL else sdpa_kernel(allowed, set_priority=True):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
 
     return attend

@@ -34,9 +34,11 @@ def outcome(name, case=0):
 
 
 def in_children():
-    tasks = [Task(OPS[name], torch.float16) for name in ("dequantize_per_tensor_fp8", "apply_rope1", "fp8_linear")]
+    tasks = [
+        Task(OPS[name], torch.float16) for name in ("dequantize_per_tensor_fp8", "quantize_int8_rowwise", "fp8_linear")
+    ]
     launches = [launch for task in tasks for launch in task.launches(gpu, "triton", task.checks()[:1])]
-    compilers.FEWEST_BINARIES, compilers._most = 1, lambda: 2
+    compilers.FEWEST_BINARIES, compilers._most = 1, lambda: 3  # each meets the shared helpers in another order
     compilers.precompile(launches)
     compilers.close()
     compilers.precompile(launches)
