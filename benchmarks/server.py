@@ -89,7 +89,7 @@ def started(
     folder: Path, models: Path, jobs: Sequence[tuple[SetUp, bool]], packs: dict[str, Path]
 ) -> Iterator[tuple[Server, float]]:
     """A suspended server for each job, and the GiB that it holds. As many start together as there is room for."""
-    spare = (torch.cuda.mem_get_info()[0] / GIB - 16, psutil.virtual_memory().available / GIB / 4 - 8)
+    spare = (torch.cuda.mem_get_info()[0] / GIB - 16, (psutil.virtual_memory().available / GIB - 48) / 2)
     together = max(1, int(min(*spare, 1.25 * (os.cpu_count() or 1))))
     for first in range(0, len(jobs), together):
         with ExitStack() as running, ThreadPoolExecutor(together) as threads:
