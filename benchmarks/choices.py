@@ -12,20 +12,23 @@ from torch import Tensor
 from .. import install, uninstall
 from ..dispatch.candidates import NATIVE
 from ..dispatch.scope import Scope
+from ..internals.of_kitchen import registry_tables
 
 T = TypeVar("T")
 
 
 def stock_backends() -> list[str]:
     """Those that load here, even if ComfyUI has switched them off."""
-    return [name for name in (NATIVE, "triton", "eager") if name in registry._backends]
+    *_, modules = registry_tables()
+    return [name for name in (NATIVE, "triton", "eager") if name in modules]
 
 
 @contextmanager
 def stock(backend: str) -> Iterator[None]:
     """Without the pack. An op that the backend lacks runs on eager."""
     uninstall()
-    priority, disabled = list(registry._priority), backend in registry._disabled
+    order, switched_off, _, _ = registry_tables()
+    priority, disabled = list(order), backend in switched_off
     registry.enable(backend)
     registry.set_priority([backend, "eager"])
     try:

@@ -13,8 +13,10 @@ import torch
 from comfy_kitchen import NoCapableBackendError, registry
 from comfy_kitchen.constraints import FunctionConstraints, ValidationResult
 
+from ..internals.of_kitchen import REGISTRY, implementation, priority, remove_backend
+from ..internals.of_torch import untraced
 from ..ops.op import Call, Op
-from .candidates import implementation, name_arguments
+from .candidates import name_arguments
 from .claims import NAME, has_foreign_kernel, is_redirected
 from .decide import gpu_for, run
 from .scope import current_scope
@@ -49,14 +51,13 @@ def _rule(op: Op, call: Mapping[str, Any]) -> ValidationResult:
 def _serve(op: Op, call: Call) -> Any:
     if _is_ours(op, call):
         return run(op, call)
-    for backend in registry._priority:
+    for backend in priority():
         if backend != NAME and registry.validate_backend_for_call(backend, op.name, call).success:
             return implementation(op.name, backend)(**call)
     raise NoCapableBackendError(op.name, {NAME: str(_LEFT.failure_reason)})
 
 
-# Unlike `torch.compiler.disable`, this does not import the compiler, which takes over a second, until it is called.
-_serve_untraced = torch._disable_dynamo(_serve)
+_serve_untraced = untraced(_serve)
 
 
 def _entry(op: Op) -> Callable[..., Any]:
@@ -78,7 +79,7 @@ def public_call(op: Op, call: Call) -> Callable[[], Any]:
 
 
 def is_registered() -> bool:
-    return NAME in registry._priority
+    return not REGISTRY.misfit and NAME in priority()
 
 
 def _constraints(op: Op) -> FunctionConstraints:
@@ -90,16 +91,15 @@ def _constraints(op: Op) -> FunctionConstraints:
 
 def register() -> list[str]:
     """Returns the names of the ops."""
+    if REGISTRY.misfit:
+        return []
     ops = [op for op in usable_ops() if not op.stock]
     entries = {op.name: _entry(op) for op in ops}
     registry.register(NAME, SimpleNamespace(**entries), {op.name: _constraints(op) for op in ops})
-    registry.set_priority([NAME, *(name for name in registry._priority if name != NAME)])
+    registry.set_priority([NAME, *(name for name in priority() if name != NAME)])
     return list(entries)
 
 
 def unregister() -> None:
-    # The registry has no call for this.
-    registry.set_priority([name for name in registry._priority if name != NAME])
-    registry._backends.pop(NAME, None)
-    for name in registry._capabilities.pop(NAME, ()):
-        del registry._constraints[NAME, name]
+    if not REGISTRY.misfit:
+        remove_backend(NAME)

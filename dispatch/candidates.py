@@ -19,6 +19,8 @@ from torch import Tensor
 
 from ..children.blame import shortage, summary, trouble_in
 from ..children.compilers import Failure, failure_to_compile
+from ..internals.of_kitchen import implementation
+from ..internals.of_torch import INT_MM, int_mm
 from ..kernels.gpu import Gpu, triton_version
 from ..kernels.plan import Declined, Launch, Plan
 from ..kernels.problems import Problem
@@ -56,12 +58,6 @@ def names_of(op: Op) -> tuple[str, ...]:
     """The op's candidates in this process, in the order they are tested: eager sets the bar for accuracy."""
     native = op.stock is not None or registry.is_available(NATIVE)
     return ("eager", *("torch",) * op.eager_needs_int_mm, *(NATIVE,) * native, *op.plans)
-
-
-def implementation(name: str, backend: str) -> Runner:
-    """As `registry.get_implementation`, without running another pack's hook on that a second time."""
-    runner: Runner = getattr(registry._backends[backend], name)
-    return runner
 
 
 @cache
@@ -149,11 +145,11 @@ def _compile(gpu: Gpu, plan: Plan) -> None:
 
 
 def _has_int_mm(gpu: Gpu) -> bool:
-    if not gpu.tuning.torch_int_mm:  # there it can crash the process, so it is not even tried
+    if INT_MM.misfit or not gpu.tuning.torch_int_mm:  # there it can crash the process, so it is not even tried
         return False
     square = torch.zeros(32, 32, dtype=torch.int8, device=gpu.device)
     try:
-        torch._int_mm(square, square)
+        int_mm(square, square)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:

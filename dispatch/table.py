@@ -2,6 +2,7 @@
 
 from comfy_kitchen import registry
 
+from ..internals.of_kitchen import REGISTRY
 from ..ops import adaln, attention, conv, float_linears, fused, int8, low_bit_floats, low_bit_ints, rope
 from ..ops.op import Op
 
@@ -11,6 +12,6 @@ FAMILIES = tuple(dict.fromkeys(op.family for op in OPS.values()))
 
 
 def usable_ops() -> list[Op]:
-    """All but those that the installed comfy-kitchen is too old to have."""
-    known = registry.list_backends()["eager"]["capabilities"]
+    """All but those that the installed comfy-kitchen is too old to have, or has changed too much to serve."""
+    known = () if REGISTRY.misfit else registry.list_backends()["eager"]["capabilities"]
     return [op for op in OPS.values() if op.name in known or (op.stock and op.needs in (None, *known))]

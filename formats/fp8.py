@@ -65,7 +65,7 @@ def encode_fp8(x: tl.tensor, noise: tl.tensor, MANTISSA: tl.constexpr = 3) -> tl
     size = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, LEAST_EXPONENT)
     if noise is not None:
-        # Scaled so that a step of the format is 256: the noise adds to the part that is cut off.
+        # Scaled so that a step of the format is 256: the noise adds to the bits that are dropped.
         scaled = size * ((254 << 23) - exponent + ((MANTISSA + 8) << 23)).to(tl.float32, bitcast=True)
         steps = (scaled.to(tl.int32) + noise.to(tl.int32)) >> 8
     else:

@@ -20,6 +20,10 @@ from ..dispatch.backend import claimed_elsewhere
 from ..dispatch.candidates import is_plain, untagged
 from ..dispatch.decide import log_once
 from ..dispatch.scope import Scope, current_scope
+from ..internals.fit import Names, require
+from ..internals.of_comfyui import DYNAMIC_VRAM
+from ..internals.of_kitchen import REGISTRY
+from ..internals.of_torch import HOOK_TABLES, MODULE_STATE
 from ..kernels.gpu import gpu_of
 from ..kernels.plan import Declined
 from ..kernels.tuning import size_class
@@ -59,6 +63,7 @@ class Fusion(NamedTuple):
     vet: Callable[[Any], None] | None = None  # raises `Declined` for a part of the block
     calls: tuple[type, ...] = ()  # layers besides linears that it calls if they are another pack's
     dry_run: bool = True  # whether it can run with our launches left out, and change nothing
+    needs: tuple[Names, ...] = (REGISTRY,)  # private names, besides the guard's own
 
 
 class NotWanted(Declined):
@@ -124,9 +129,10 @@ class _Run:
 
 
 class Guard:
-    """Sits in place of the stock method. Raises `ImportError` or `AttributeError` if ComfyUI lacks that."""
+    """Sits in place of the stock method. Raises if ComfyUI lacks that, or a private name does not fit."""
 
     def __init__(self, fusion: Fusion) -> None:
+        require(MODULE_STATE, HOOK_TABLES, DYNAMIC_VRAM, *fusion.needs)
         self.fusion, self.owner = fusion, pkgutil.resolve_name(fusion.target)
         self._stock = getattr(self.owner, fusion.method)
         _, *parameters = inspect.signature(fusion.fused).parameters.values()

@@ -3,50 +3,25 @@
 No list of names would stay complete: each ComfyUI release moves some of a block's work into new helpers.
 """
 
-import dis
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import comfy.ops
 from torch import nn
 
 from ..dispatch.table import OPS
+from ..internals.source import folder_of
 from ..kernels.plan import Declined
 from ..ops.op import Op
-from ..patches.origin import METHODS, beneath_ours, enclosed, folder_of, is_host_module, is_stock
+from ..patches.bytecode import global_paths, names_in, strings_in
+from ..patches.origin import METHODS, beneath_ours, enclosed, is_host_module, is_stock
 
 _COMFY = folder_of(comfy.ops)
 # Fused code calls these as the stock block does, so what they call in turn is not skipped.
 _SHARED_MODULES = {"comfy.model_management", "comfy.memory_management", "comfy.ldm.modules.attention"}
 _SHARED_FUNCTIONS = {"cast_bias_weight", "uncast_bias_weight"}
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
-
-
-@cache
-def _references(code: CodeType) -> tuple[list[list[str]], set[str]]:
-    """Its dotted global names, such as `F.silu`, and every name that it may read from an object."""
-    paths: list[list[str]] = []
-    names: set[str] = set()
-    for part in _with_nested(code):
-        names.update(part.co_names, (text for text in part.co_consts if isinstance(text, str)))
-        path: list[str] = []
-        for step in dis.get_instructions(part):
-            if step.opname == "LOAD_GLOBAL":
-                paths.append(path := [step.argval])
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                path.append(step.argval)
-            elif step.opname != "EXTENDED_ARG":
-                path = []
-    return paths, names
 
 
 class Entry(NamedTuple):
@@ -130,9 +105,8 @@ class HostCode:
         shared = home in _SHARED_MODULES or function.__name__ in _SHARED_FUNCTIONS
         if shared or not (is_method or function.__code__.co_filename.startswith(_COMFY)):
             return
-        paths, names = _references(function.__code__)
-        self.names |= names
-        for path in paths:
+        self.names |= names_in(function.__code__) | strings_in(function.__code__)
+        for path in global_paths(function.__code__):
             self._follow(sys.modules[home], path)
 
     def _follow(self, owner: Any, path: list[str]) -> None:

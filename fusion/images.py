@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..dispatch.candidates import plan_of
 from ..dispatch.decide import ours_leads, run
 from ..dispatch.scope import current_scope
+from ..internals.of_torch import CONVOLUTIONS
 from ..kernels.gpu import Gpu, gpu_of
 from ..kernels.plan import Declined
 from ..kernels.tuning import MEDIUM_ROWS
@@ -23,7 +24,7 @@ from ..ops.op import Op
 from ..ops.sample import Sample
 from ..patches.borrow import Parameters
 from ..patches.context import holding
-from ..patches.conv.layers import any_layout, channels_last_after, convolve, stays_with_miopen
+from ..patches.conv.layers import WITH_MIOPEN, any_layout, channels_last_after, convolve, stays_with_miopen
 from .guard import Fusion, NotWanted
 from .kind import is_linear
 from .proof import Probe
@@ -58,7 +59,7 @@ def runs_on_ours(op: Op, x: Tensor) -> bool:
 def require_our_convolution(block: Any, x: Tensor) -> None:
     """Channels-last would only slow torch's down."""
     if stays_with_miopen(x):
-        raise NotWanted("auto leaves convolutions to MIOpen on this card")
+        raise NotWanted(WITH_MIOPEN)
     if not runs_on_ours(CONV, x):
         raise NotWanted("our convolution is not the one that runs on this card")
 
@@ -73,7 +74,8 @@ def _vet(own: tuple[str, ...], part: Any) -> None:
 
 def fusions_among(*own: str) -> Callable[..., Fusion]:
     """`Fusion`, for blocks made of the usual layers and of these classes, which all take any layout."""
-    return partial(Fusion, family=CONV.family, requires=require_our_convolution, vet=partial(_vet, own), dry_run=False)
+    vet, needs = partial(_vet, own), (CONVOLUTIONS,)
+    return partial(Fusion, family=CONV.family, requires=require_our_convolution, vet=vet, dry_run=False, needs=needs)
 
 
 def in_known_model(*args: Any, **kwargs: Any) -> bool:

@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import nn
 
+from ..internals.of_torch import HOOKS, has_global_hooks, submodules
 from ..kernels.plan import Declined
-from ..patches.origin import HOOKS, has_global_hooks, has_stock_forward, is_own_method, is_stock, submodules
+from ..patches.origin import has_stock_forward, is_own_method, is_stock
 from .host_code import Entry, HostCode
 
 # LoRAs that ComfyUI merges on each call or each transfer.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..dispatch.scope import current_scope
+from ..internals.of_comfyui import DYNAMIC_HANDLES
+from ..internals.of_torch import CHILDREN, HOOKS, PARAMETERS, children_of, parameters_of
 from ..ops.sample import Sample
 from ..patches.borrow import borrow, is_plain_linear
 from .kind import WEIGHT_PATCHES, is_foreign, is_linear
 
 Listener = Callable[[Tensor], None]
-
-_LENDING = ("_v", "_prefetch")  # dynamic VRAM's handles
 
 
 class _Linear(nn.Module):
@@ -87,18 +87,18 @@ class StandIn(NamedTuple):
             return part if keep else _Linear(part, self.draw, listener)
         if foreign:
             return _LayerNorm(part, listener)
-        children = {name: self.of(child, f"{path}.{name}") for name, child in part._modules.items()}
-        if keep and children == part._modules:
+        children = {name: self.of(child, f"{path}.{name}") for name, child in children_of(part).items()}
+        if keep and children == children_of(part):
             return part
-        twin = shallow_copy(part, _modules=children, _forward_hooks={}, _forward_pre_hooks={})
+        twin = shallow_copy(part, **{CHILDREN: children}, **{name: {} for name in HOOKS})
         state = vars(twin)
         for name, value in vars(part).items():
             bound = getattr(value, "__self__", None) is part
-            if bound or (not keep and (name in _LENDING or name in WEIGHT_PATCHES)):
+            if bound or (not keep and (name in DYNAMIC_HANDLES or name in WEIGHT_PATCHES)):
                 del state[name]
         if not keep:
-            state["_parameters"] = {
+            state[PARAMETERS] = {
                 name: value if value is None else _random_like(value, self.draw)
-                for name, value in part._parameters.items()
+                for name, value in parameters_of(part).items()
             }
         return twin

@@ -1,4 +1,4 @@
-"""What fused blocks are made of. Each step runs our kernel or raises `Declined`; only a product may be another's."""
+"""What fused blocks are made of. Each step runs our kernel or raises `Declined`; only a GEMM may be another's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ class Input:
         self.like, self.count = x.new_empty(0), x.shape[:-1].numel()
         self._steps = {"x": x, **steps}
         self._made: dict[int | None, Any] = {} if steps else {None: x}
-        self.last_use = False  # lets go of the sources before the product needs its memory
+        self.last_use = False  # lets go of the sources before the GEMM needs its memory
 
     def _make(self, key: int | None, **output: int) -> Any:
         if key not in self._made:

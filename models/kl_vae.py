@@ -10,13 +10,14 @@ from ..fusion import images
 from ..fusion.guard import Fusion, Guard, NotWanted, require_none
 from ..fusion.images import BLOCK_OPS, group_norm, join, probe_pixels
 from ..fusion.proof import Probe
+from ..internals.of_torch import children_of
 from ..kernels.plan import Declined
 from ..patches.conv import memory
 from ..patches.conv.layers import channels_last_after, convolve
 from ..patches.undo import Patches
 from . import Model
 
-# Live at the peak, in tensors of the picture's size and the model's narrowest width.
+# Live at the peak, in tensors of the picture's size and the model's smallest width.
 PEAKS = {"decode": 5.25, "encode": 3.25}
 
 
@@ -31,7 +32,7 @@ def _block(block: Any, x: Tensor, temb: Any = None, conv_carry_in: Any = None, c
     require_none(temb=temb)
     h = convolve(block.conv1, group_norm(block.norm1, x, silu=True))
     h = group_norm(block.norm2, h, silu=True)
-    shortcut = block._modules.get("nin_shortcut") or block._modules.get("conv_shortcut")
+    shortcut = children_of(block).get("nin_shortcut") or children_of(block).get("conv_shortcut")
     return join(block.conv2, h, shortcut, x)
 
 

@@ -15,6 +15,7 @@ from ..fusion.guard import Fusion, require_none
 from ..fusion.linear import add_gated, project, swiglu
 from ..fusion.proof import Probe
 from ..fusion.steps import Heads, Input, shared_eps
+from ..internals.of_torch import VERSIONS, version_of
 from ..kernels.gpu import gpu_of
 from ..kernels.problems import FLOATS
 from ..patches.attention import attend
@@ -109,11 +110,11 @@ class _Prompt(comfy.conds.CONDRegular):
         key = [(part.data_ptr(), part.shape, part.stride()) for part in parts]
         kept = state.pop("prompt", None)
         # Stock makes a new copy for each step, so another pack may feel free to write to it.
-        if kept is None or kept.key != key or kept.tensor._version != kept.version:
+        if kept is None or kept.key != key or version_of(kept.tensor) != kept.version:
             del kept
             with torch.inference_mode(False):  # or it would not count its versions
                 tensor = comfy.model_management.cast_to_device(torch.cat(parts), *self._place)
-            kept = _Upload(key, parts, tensor, tensor._version)
+            kept = _Upload(key, parts, tensor, version_of(tensor))
         state["prompt"] = kept
         return kept.tensor
 
@@ -129,7 +130,8 @@ def _conditions(original: Callable[..., Any], base: Any, **kwargs: Any) -> Any:
 
 
 def _install(patches: Patches, guards: Any) -> None:
-    patches.wrap(comfy.model_base.Krea2, "extra_conds", _conditions)
+    if not VERSIONS.misfit:
+        patches.wrap(comfy.model_base.Krea2, "extra_conds", _conditions)
 
 
 _OPS = ("fused_rows", "fused_rope", "attention")

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..fusion.images import BLOCK_OPS, fusions_among, group_norm, join
 from ..fusion.proof import Probe
+from ..internals.of_comfyui import INNER_FORWARD
 from ..kernels.plan import Declined
 from ..patches.conv.layers import channels_last_after, convolve
 from . import Model
@@ -46,7 +47,7 @@ MODEL = Model(
     "UNet",
     (f"{_HOST}:UNetModel",),
     (
-        _fusion("UNet block", f"{_HOST}:ResBlock", _block, _probe_block, BLOCK_OPS, method="_forward", dry_run=True),
+        _fusion("UNet block", f"{_HOST}:ResBlock", _block, _probe_block, BLOCK_OPS, method=INNER_FORWARD, dry_run=True),
         _fusion("UNet upsampling", f"{_HOST}:Upsample", _upsample, _probe_upsample, ("conv",), dry_run=True),
     ),
 )

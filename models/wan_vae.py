@@ -14,6 +14,7 @@ from ..fusion.guard import Fusion, Guard, NotWanted
 from ..fusion.images import BLOCK_OPS, in_known_model, join, probe_pixels
 from ..fusion.proof import Probe
 from ..fusion.stand_ins import shallow_copy
+from ..internals.of_torch import CHILDREN, children_of
 from ..kernels.plan import Declined
 from ..ops.conv import IMAGE_NORM
 from ..patches.context import no_fallback
@@ -25,7 +26,7 @@ from . import Model
 
 Stock = Callable[..., Tensor]
 
-# Live at the peak, in tensors of one frame's size and the model's narrowest width.
+# Live at the peak, in tensors of one frame's size and the model's smallest width.
 IMAGE_PEAK = 3.25
 VIDEO_PEAKS = {"decode": 40, "encode": 25}
 
@@ -107,7 +108,7 @@ class _Resampling(nn.Sequential):
 def _resample(
     block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None, final: bool = False, *, stock: Stock
 ) -> Tensor:
-    twin = shallow_copy(block, _modules=block._modules | {"resample": _Resampling(*block.resample)})
+    twin = shallow_copy(block, **{CHILDREN: children_of(block) | {"resample": _Resampling(*block.resample)}})
     with no_fallback():
         return stock(twin, x, feat_cache, feat_idx, final)
 

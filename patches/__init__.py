@@ -1,4 +1,4 @@
-"""The only code that touches ComfyUI's internals."""
+"""What the pack changes in ComfyUI. Each part is installed, left out or undone alone."""
 
 import importlib
 import logging
@@ -7,6 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from ..dispatch import backend
+from ..internals import fit
+from ..internals.fit import left_out as left_out
+from ..internals.of_kitchen import REGISTRY
+from ..internals.of_torch import COMPILED_MODULES, CONVOLUTIONS, MODULE_STATE
 from ..selftest import service, toolchain
 from .undo import Patches
 
@@ -16,12 +20,12 @@ log = logging.getLogger("comfyui_amd_kernels")
 MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "conv")
 
 _installed: dict[str, Patches] = {}
-_left_out: dict[str, str] = {}
 
 
 def install() -> None:
     parts = _parts() if "comfy.model_management" in sys.modules else {}
     wanted = {name: part for name, part in parts.items() if name not in _installed}
+    fit.probe_names()
     if backend.is_registered() and not wanted:
         return
     ops = backend.register()
@@ -37,20 +41,27 @@ def install() -> None:
 def uninstall() -> None:
     while _installed:
         _installed.popitem()[1].close()
-    _left_out.clear()
     service.stop()
     backend.unregister()
-
-
-def left_out() -> dict[str, str]:
-    """The patches and models that do not fit this ComfyUI, each with the reason."""
-    return _left_out.copy()
+    fit.forget()
 
 
 def _parts() -> dict[str, Callable[[Patches], None]]:
     from .. import models  # which imports this package
+    from ..internals.of_comfyui import DYNAMIC_VRAM
+
+    borrowing = (MODULE_STATE, DYNAMIC_VRAM)
+    needs = {
+        "rope": (REGISTRY,),
+        "linear": (REGISTRY, *borrowing),
+        "logits": (REGISTRY, *borrowing),
+        "attention": (MODULE_STATE, COMPILED_MODULES),
+        "conv": (CONVOLUTIONS,),
+    }
 
     def install_module(name: str, patches: Patches) -> None:
+        fit.require(*needs.get(name, ()))
+        # By name, so that a patch whose imports have moved fails alone.
         importlib.import_module(f".{name}", __name__).install(patches)
 
     parts = {name: partial(install_module, name) for name in MODULES}
@@ -63,7 +74,7 @@ def _install(name: str, part: Callable[[Patches], None]) -> bool:
         part(patches)
     except Exception as error:  # a ComfyUI that has changed what we patch loses that part alone
         patches.close()
-        _left_out[name] = f"it does not fit this ComfyUI ({type(error).__name__}: {error})"
-        log.warning("AMD Kernels: the %s patch does not fit this ComfyUI, and is left out (%s)", name, error)
+        changed = f"it does not fit this ComfyUI ({type(error).__name__}: {error})"
+        fit.leave_out(name, str(error) if isinstance(error, fit.Misfit) else changed)
         return False
     return True

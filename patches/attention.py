@@ -1,6 +1,7 @@
 """Our attention kernel for every diffusion model, through the override that ComfyUI offers for this."""
 
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import comfy.model_base
@@ -14,19 +15,21 @@ from ..dispatch.backend import takes
 from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
+from ..internals.of_comfyui import APPLY_MODEL, INSIDE_OVERRIDE
+from ..internals.of_torch import children_of, is_compiled, submodules
 from ..ops.peers import TIMED_ATTENTION
 from .context import no_fallback
-from .origin import is_compiled, is_stock, submodules
+from .origin import is_stock
 from .runs import run_state
 from .undo import Patches
 
 OVERRIDE = "optimized_attention_override"
 
-_HARMLESS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "low_precision_attention"}
+_HARMLESS = {"transformer_options", INSIDE_OVERRIDE, "enable_gqa", "low_precision_attention"}
 
 
 def _sdpa_is_torchs() -> bool:
-    own = torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    own = type(torch.nn.functional.scaled_dot_product_attention) is BuiltinFunctionType
     return own and is_stock(comfy.ops.scaled_dot_product_attention)
 
 
@@ -109,7 +112,7 @@ def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any],
         return _by_token(out)
     if current_scope().withheld is not None:
         return q.new_empty(len(q), q.shape[2], q.shape[1] * q.shape[3])
-    preferred = owner._modules.get("comfy_attention")
+    preferred = children_of(owner).get("comfy_attention")
     extra: dict[str, Any] = {}
     if k.shape[1] != q.shape[1]:
         chosen = has_foreign_override(options) or getattr(preferred, "function", None)
@@ -142,18 +145,29 @@ def _names_its_own_kernel(model: Any) -> bool:
     return any(choice.function for choice in state[key])
 
 
+def _why_not_ours(model: Any, options: Any) -> str | None:
+    if is_compiled(model.diffusion_model):
+        return "the model runs under torch.compile"
+    if not isinstance(options, dict):
+        return "the model is called without transformer options"
+    if not _may_replace(host_attention.optimized_attention):
+        return "you or another pack chose another kernel"
+    if has_foreign_override(options):
+        return "another pack's attention override"
+    if _names_its_own_kernel(model):
+        return "the checkpoint names its own kernel"
+    return "the model is training" if comfy.model_management.in_training else None
+
+
 def _apply_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    options = args[5] if len(args) > 5 else None
-    compiled = torch.compiler.is_compiling() or is_compiled(model)
-    if isinstance(options, dict) and not compiled and _may_replace(host_attention.optimized_attention):
-        if has_foreign_override(options):
-            current_scope().served.setdefault(("attention", "eager"), "another pack's attention override")
-        elif _names_its_own_kernel(model):
-            current_scope().served.setdefault(("attention", "eager"), "the checkpoint names its own kernel")
-        elif not comfy.model_management.in_training:
-            args = (*args[:5], options | {OVERRIDE: override}, *args[6:])
+    scope = None if torch.compiler.is_compiling() else current_scope()
+    if scope and scope.setting.enabled and scope.setting.kernel_for("attention") != "eager":
+        if reason := _why_not_ours(model, args[5] if len(args) > 5 else None):
+            scope.served.setdefault(("attention", "eager"), reason)
+        else:
+            args = (*args[:5], args[5] | {OVERRIDE: override}, *args[6:])
     return original(model, *args, **kwargs)
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(comfy.model_base.BaseModel, "_apply_model", _apply_model)
+    patches.wrap(comfy.model_base.BaseModel, APPLY_MODEL, _apply_model)

@@ -19,6 +19,9 @@ from ..dispatch.table import OPS
 from ..formats import fp8
 from ..formats.base import Format
 from ..formats.table import BY_LAYOUT
+from ..internals.of_comfyui import DYNAMIC_HANDLE, FULL_PRECISION, INNER_FORWARD, QUANTIZED_LINEARS, loaded_dtype
+from ..internals.of_kitchen import QUANTIZED, quantized_parts
+from ..internals.of_torch import parameters_of
 from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS, Weight
 from ..ops.float_linears import float_call, with_epilogue
@@ -45,9 +48,11 @@ def stored_weight(tensor: Any) -> Weight | None:
     if type(tensor) in PLAIN_TENSORS:
         unscaled = fp8.BY_DTYPE.get(tensor.dtype)
         return None if unscaled is None else Weight(unscaled, tensor, _one(tensor.device))
-    if type(tensor) is not QuantizedTensor or (format := BY_LAYOUT.get(tensor._layout_cls)) is None:
+    if type(tensor) is not QuantizedTensor or QUANTIZED.misfit:
         return None
-    data, params = tensor._qdata, tensor._params
+    layout, data, params = quantized_parts(tensor)
+    if (format := BY_LAYOUT.get(layout)) is None:
+        return None
     kind: type = type(params)
     for name, default in _other_parameters(kind, format):
         if getattr(params, name) is not default:
@@ -65,19 +70,19 @@ def is_plain_linear(layer: Any) -> bool:
     return (
         hasattr(kind, "forward_comfy_cast_weights")
         and has_stock_forward(kind)
-        and "pre_quant_scale" not in layer._parameters
+        and "pre_quant_scale" not in parameters_of(layer)
     )
 
 
 def _is_resident(layer: Any, weight: Tensor, bias: Tensor | None, input: Tensor) -> bool:
     """Whether ComfyUI would lend these as they are. Asking it takes a fifth of a one-row GEMM's time."""
     device = input.device
-    return weight.device == device and (bias is None or bias.device == device) and "_v" not in vars(layer)
+    return weight.device == device and (bias is None or bias.device == device) and DYNAMIC_HANDLE not in vars(layer)
 
 
 def _parameter(layer: Any, name: str) -> Any:
     """As `getattr`, which in a module first fails to find an attribute."""
-    parameters = layer._parameters
+    parameters = parameters_of(layer)
     return parameters[name] if name in parameters else getattr(layer, name)
 
 
@@ -88,7 +93,7 @@ def _flag(layer: Any, name: str, default: bool) -> bool:
 
 def is_emulated(layer: Any) -> bool:
     """Whether ComfyUI dequantizes the layer's `QuantizedTensor`, rather than multiply it in its own format."""
-    return _flag(layer, "_full_precision_mm", True) or _flag(layer, "comfy_force_cast_weights", False)
+    return _flag(layer, FULL_PRECISION, True) or _flag(layer, "comfy_force_cast_weights", False)
 
 
 def is_dense(layer: Any) -> bool:
@@ -144,7 +149,7 @@ class Borrowed(NamedTuple):
         return with_epilogue(run(op, call), **epilogue) if self.int8_rows else run(op, call | epilogue)
 
     def outputs(self, part: slice) -> "Borrowed | None":
-        """The layer with only some of its outputs. None where that would repeat work on the input, or cut a block."""
+        """The layer with only some of its outputs. None where that would repeat work on the input, or split a block."""
         weight, bias = self.weight, None if self.bias is None else self.bias[part]
         if not isinstance(weight, Weight):
             return Borrowed(weight[part], bias)
@@ -204,25 +209,27 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
     tensor = _parameter(layer, "weight")
     if layer.weight_function or layer.bias_function:
         return "its weight is patched on every call"
-    gemm = vars(layer).get("_forward") or getattr(type(layer), "_forward", None)
+    gemm = vars(layer).get(INNER_FORWARD) or getattr(type(layer), INNER_FORWARD, None)
     if gemm and not is_stock(gemm):
         return "another pack computes its GEMM"
     if not is_plain(input) or input.dtype not in FLOATS:
         return "its input is not plain floats"
     if type(tensor) in PLAIN_TENSORS and tensor.dtype in FLOATS:
         return Loan(layer, input, tensor, None, False)
+    if type(tensor) is QuantizedTensor and (misfit := QUANTIZED.misfit or QUANTIZED_LINEARS.misfit):
+        return misfit
     weight = stored_weight(tensor)
     if weight is None or not weight.format.float_linear:
         return "its weight is in a layout that we do not read"
     if type(tensor) in PLAIN_TENSORS:
-        if getattr(tensor, "_model_dtype", tensor.dtype) != tensor.dtype:
+        if loaded_dtype(tensor) != tensor.dtype:
             return "its weight is cast as it is loaded"
         if isinstance(layer, comfy.ops.fp8_ops.Linear):
             return "ComfyUI multiplies it in fp8"
         return Loan(layer, input, tensor, weight, False)
     format, emulated = weight.format, is_emulated(layer)
     if emulated:
-        if format.int8_linear and input.dtype == tensor._params.orig_dtype:
+        if format.int8_linear and input.dtype == tensor.params.orig_dtype:
             return "whether its input is rounded to int8 depends on the version of ComfyUI"
         stock_op = format.dequantizer_for(weight)
     elif format.int8_linear:

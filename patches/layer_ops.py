@@ -7,7 +7,9 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ..formats import fp8
+from ..formats.base import Format
 from ..formats.table import BY_LAYOUT
+from ..internals.of_kitchen import QUANTIZED, quantized_parts
 from .borrow import is_emulated, stored_weight
 
 
@@ -17,11 +19,11 @@ def linear_ops(layer: Any, dtype: torch.dtype, fused: bool = False) -> set[str]:
     if type(tensor) is not QuantizedTensor:
         unscaled = fp8.BY_DTYPE.get(getattr(tensor, "dtype", dtype))
         return _named(unscaled.float_linear) if unscaled and not isinstance(layer, comfy.ops.fp8_ops.Linear) else set()
-    format, weight = BY_LAYOUT.get(tensor._layout_cls), stored_weight(tensor)
+    format, weight = _format_of(tensor), stored_weight(tensor)
     if format is None:
         return set()
     dequantizer = format.dequantizer if weight is None else format.dequantizer_for(weight)
-    same_dtype = dtype == tensor._params.orig_dtype
+    same_dtype = dtype == tensor.params.orig_dtype
     if not is_emulated(layer):
         if format.int8_linear:
             return _named(format.int8_linear, format.fused_gemm if fused else None)
@@ -37,12 +39,19 @@ def merge_ops(layer: Any) -> set[str]:
     if type(tensor) is not QuantizedTensor:
         unscaled = None if tensor is None else fp8.BY_DTYPE.get(tensor.dtype)
         return _named(unscaled.requantizer) if unscaled else set()
-    format, weight = BY_LAYOUT.get(tensor._layout_cls), stored_weight(tensor)
+    format, weight = _format_of(tensor), stored_weight(tensor)
     if format is None:
         return set()
     if weight is None:
         return set(format.merge_ops())
     return set(format.merge_ops(weight.rotation > 0, weight.scale is not None and weight.scale.ndim > 0))
+
+
+def _format_of(tensor: QuantizedTensor) -> Format | None:
+    if QUANTIZED.misfit:
+        return None
+    layout, _, _ = quantized_parts(tensor)
+    return BY_LAYOUT.get(layout)
 
 
 def _weight_of(layer: Any) -> Any:

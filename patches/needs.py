@@ -6,7 +6,7 @@ A wrong guess costs only time: an op that was left out is tested on its first us
 import sys
 from collections.abc import Iterable
 from functools import cache
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import comfy.model_base
@@ -21,6 +21,7 @@ from ..kernels.gpu import Gpu
 from ..kernels.problems import FLOATS
 from ..selftest.needs import ops_named
 from ..selftest.task import Task
+from .bytecode import names_in
 from .conv.layers import stays_with_miopen
 from .layer_ops import linear_ops, merge_ops
 
@@ -47,26 +48,19 @@ def _tasks(gpu: Gpu, names: Iterable[str], dtype: torch.dtype | None, setting: S
 def _ops_named_by(kind: type) -> frozenset[str]:
     """The rope and norm ops that a class's methods mention, or the functions of ComfyUI's that those mention."""
     found: set[str] = set()
-    pending: list[tuple[CodeType, dict[str, Any]]] = []
     seen: set[FunctionType] = set()
-
-    def visit(function: Any) -> None:
-        function = getattr(function, "__wrapped__", function)
-        if type(function) is FunctionType and function not in seen and function.__module__ in sys.modules:
-            seen.add(function)
-            if not function.__module__.startswith("torch"):
-                pending.append((function.__code__, function.__globals__))
-
-    for base in kind.__mro__:
-        for member in vars(base).values():
-            visit(member)
+    pending = [member for base in kind.__mro__ for member in vars(base).values()]
     while pending:
-        code, scope = pending.pop()
-        found.update(name for name in code.co_names if name in OPS and OPS[name].family in ("rope", "adaln"))
-        pending += [(inner, scope) for inner in code.co_consts if isinstance(inner, CodeType)]
-        for name in code.co_names:
-            visit(scope.get(name))
-    return frozenset(found)
+        member = pending.pop()
+        function = getattr(member, "__wrapped__", member)
+        if type(function) is not FunctionType or function in seen or function.__module__ not in sys.modules:
+            continue
+        seen.add(function)
+        if not function.__module__.startswith("torch"):
+            names = names_in(function.__code__)
+            found |= names
+            pending += map(function.__globals__.get, names)
+    return frozenset(name for name in found & OPS.keys() if OPS[name].family in ("rope", "adaln"))
 
 
 def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:

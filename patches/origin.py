@@ -13,17 +13,14 @@ import comfy_kitchen
 import einops
 import torch
 
+from ..internals.of_comfyui import INNER_FORWARD
+from ..internals.of_torch import CONV_METHOD
+from ..internals.source import folder_of
 from . import undo
-
-
-def folder_of(module: Any) -> str:
-    return os.path.dirname(module.__file__) + os.sep
-
 
 _HOST = tuple(map(folder_of, (comfy.ops, torch, comfy_kitchen, einops)))
 _STANDARD = ("builtins", "contextlib", "functools")  # whose decorators and types the host uses
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-METHODS = frozenset({"forward", "_forward", "_conv_forward", "forward_comfy_cast_weights"})
+METHODS = frozenset({"forward", INNER_FORWARD, CONV_METHOD, "forward_comfy_cast_weights"})
 
 _decorated: WeakKeyDictionary[FunctionType, bool] = WeakKeyDictionary()
 
@@ -98,22 +95,3 @@ def is_own_method(module: Any, name: str) -> bool:
         and method.__self__ is module
         and beneath_ours(method.__func__) is beneath_ours(getattr(type(module), name, None))
     )
-
-
-def has_global_hooks() -> bool:
-    registry = torch.nn.modules.module
-    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
-
-
-def submodules(root: Any) -> list[Any]:
-    """The module and all below it, breadth first, in a tenth of the time that `modules()` takes."""
-    found = [root]
-    for module in found:
-        if children := module._modules:
-            found += [child for child in children.values() if child is not None]
-    return found
-
-
-def is_compiled(model: Any) -> bool:
-    """For a `BaseModel`, inside the wrapper with which ComfyUI applies `torch.compile`."""
-    return hasattr(model.diffusion_model, "_orig_mod")

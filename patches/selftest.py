@@ -19,6 +19,7 @@ from comfy.ldm.modules import attention
 
 from ..dispatch.scope import Setting, current_scope
 from ..dispatch.store import FOLDER, INTERPRETER, keep_in
+from ..internals.of_comfyui import convolves_in_kitchen
 from ..kernels.gpu import Gpu, gpu_of
 from ..ops import peers
 from ..selftest import room, service
@@ -95,7 +96,7 @@ def _peers() -> peers.Peers:
         attention=name if name in peers.TIMED_ATTENTION else peers.SDPA,
         comfyui=str(Path(comfy.ops.__file__).parents[1]),
         miopen=bool(torch.version.hip) and miopen,
-        kitchen_conv=bool(torch.version.hip) and hasattr(comfy.ops, "_fp16_linear_wanted"),
+        kitchen_conv=bool(torch.version.hip) and convolves_in_kitchen(),
     )
 
 

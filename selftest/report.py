@@ -15,6 +15,7 @@ from ..dispatch.candidates import triton_fault
 from ..dispatch.fingerprint import ROOT, versions
 from ..dispatch.store import store_for
 from ..display import format_table
+from ..internals.fit import left_out, probe_names
 from ..kernels.gpu import Gpu, triton_version
 from .results import choices, format_choices, gpus
 from .schedule import SCHEDULES
@@ -31,6 +32,7 @@ def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
     backends = [name for name in registry.list_backends() if registry.is_available(name)]
     system = {"python": platform.python_version(), "pack": _version(), **versions()}
     variables = [name for name in sorted(os.environ) if _VARIABLES.match(name) and not _SECRETS.search(name)]
+    probe_names()
     cards = []
     for gpu in gpus():
         rows = [
@@ -43,6 +45,7 @@ def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
         "system": system | {"kitchen backends": ", ".join(sorted(backends))} | dict(host or {}),
         "environment": _all_anonymous({name: os.environ[name] for name in variables}),
         "gpus": cards,
+        "left_out": _all_anonymous(left_out()),
         "traps": [_anonymous(trap) for trap in dict.fromkeys(_traps())],
     }
 
@@ -52,7 +55,10 @@ def format_report(data: Mapping[str, Any]) -> str:
     for card in data["gpus"]:
         parts.append(f"{card['name']} ({card['arch']}, tuned as {card['tuning']})")
         parts.append(format_choices(card["choices"]) if card["choices"] else "Nothing has been tested on it yet.")
-    parts += ["No GPU."] * (not data["gpus"])
+    if not data["gpus"]:
+        parts.append("No GPU.")
+    if data["left_out"]:
+        parts.append("\n- ".join(["Left out:", *(f"{part}: {reason}" for part, reason in data["left_out"].items())]))
     return "\n\n".join([*parts, "\n- ".join(["Known traps that apply:", *(data["traps"] or ["none"])])])
 
 
@@ -87,7 +93,7 @@ def _amd_traps(gpu: Gpu, triton: str) -> Iterator[str]:
     if not tuning.torch_int_mm:
         yield f"torch._int_mm does not work on {gpu.arch}: int8 linears take a plain torch path."
     if not tuning.dot:
-        yield f"Triton aborts on matrix products for {gpu.arch}, so ours are never compiled."
+        yield f"Triton aborts on GEMMs for {gpu.arch}, so ours are never compiled."
     if gpu.arch.startswith("gfx10") and triton == "3.9":
         yield f"Triton 3.9 does not support {gpu.arch}. Triton 3.8 and earlier do."
     if gpu.arch == "gfx1151" and triton == "3.7":

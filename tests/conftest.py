@@ -23,6 +23,18 @@ from host.fixtures import *  # noqa: E402, F403
 from host.testing_nodes.interpreter import tune_interpreter  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--strict-fit", action="store_true", help="fail where a test would be skipped, as without ComfyUI")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--strict-fit") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -68,7 +80,7 @@ def scope():
 @pytest.fixture
 def nan_outputs(monkeypatch):
     """`torch.empty` and its kin give NaN, or the largest integer, so that an element left unwritten shows."""
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or torch warns of every product
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or torch warns of every GEMM
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

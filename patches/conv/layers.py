@@ -20,6 +20,7 @@ from torch.nn import functional
 from ...dispatch.backend import takes
 from ...dispatch.decide import decision_for, run
 from ...dispatch.scope import current_scope
+from ...internals.of_torch import CONV_METHOD, conv_method_of
 from ...kernels.gpu import Gpu, gpu_of
 from ...ops.conv import CONV, torch_convolutions
 from ...ops.op import Call
@@ -29,6 +30,9 @@ from ..origin import is_stock
 from ..undo import Patches
 
 Conv2d, Conv3d = comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_init.Conv3d
+
+WITH_MIOPEN = "auto leaves convolutions to MIOpen on this card"
+_UNKNOWN_CALL = "a convolution is called in a way that we do not know"
 
 # True inside a model whose every layer is known to take any layout.
 any_layout: ContextVar[bool] = ContextVar("amd_kernels_any_layout", default=False)
@@ -49,7 +53,7 @@ def is_inference(x: Tensor) -> bool:
 def reaches_us(layer: nn.Module) -> bool:
     """Whether the layer's convolution is the plain one, with no other pack's code above or below ours."""
     base, function = (nn.Conv2d, functional.conv2d) if isinstance(layer, nn.Conv2d) else (nn.Conv3d, functional.conv3d)
-    stock = is_stock(layer._conv_forward) and is_stock(base._conv_forward) and is_stock(function)
+    stock = is_stock(conv_method_of(layer)) and is_stock(conv_method_of(base)) and is_stock(function)
     return stock and not isinstance(layer.padding, str)
 
 
@@ -89,7 +93,7 @@ def stays_with_miopen(x: Tensor) -> bool:
 def _call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, autopad: str | None = None) -> Call:
     padding = tuple(zip(layer.padding, layer.padding, strict=True))
     if layer.padding_mode != "zeros":
-        x = functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        x = functional.pad(x, [side for sides in reversed(padding) for side in sides], layer.padding_mode)
         padding = ((0, 0),) * len(padding)
     return {
         "x": x, "weight": weight[:, :, -x.shape[2] :] if autopad else weight, "bias": bias, "stride": layer.stride,
@@ -97,20 +101,27 @@ def _call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, autopad: s
     }  # fmt: skip
 
 
+def _why_not_ours(layer: Any, x: Tensor, admitted: bool) -> str | None:
+    if admitted:
+        return None
+    if not is_inference(x):
+        return "training or autocast is on"
+    if not reaches_us(layer):
+        return "another pack has replaced the convolution, or its padding is given by name"
+    return WITH_MIOPEN if stays_with_miopen(x) else None
+
+
 def _conv_forward(
     inherits: type[Any] | None, original: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    original = inherits._conv_forward if inherits else original  # another pack may patch torch's class after us
+    original = conv_method_of(inherits) if inherits else original  # another pack may patch torch's class after us
     if torch.compiler.is_compiling() or not args or not takes({"x": args[0]}):
         return original(layer, *args, **kwargs)
     x, fused = args[0], _fused.get()
     miopen = _miopen_is_on(gpu_of(x.device))
     known = len(args) == 3 and kwargs in ({}, {"autopad": None}, {"autopad": "causal_zero"})
-    if (
-        known
-        and x.ndim == args[1].ndim
-        and (fused or (is_inference(x) and reaches_us(layer) and not stays_with_miopen(x)))
-    ):
+    reason = _why_not_ours(layer, x, bool(fused)) if known and x.ndim == args[1].ndim else _UNKNOWN_CALL
+    if reason is None:
         call = _call(layer, x, args[1], args[2], kwargs.get("autopad"))
         if fused:
             return run(CONV, call | fused)
@@ -119,7 +130,9 @@ def _conv_forward(
             return decision.run(**call)
         del call
     elif fused:
-        raise TypeError("a convolution is called in a way that we do not know")
+        raise TypeError(reason)
+    else:
+        current_scope().served.setdefault((CONV.name, "eager"), reason)
     with torch_convolutions(miopen):
         return original(layer, *args, **kwargs)
 
@@ -127,4 +140,4 @@ def _conv_forward(
 def install(patches: Patches) -> None:
     _asked_for_miopen.cache_clear()
     for layer, base in ((Conv2d, nn.Conv2d), (Conv3d, nn.Conv3d)):
-        patches.wrap(layer, "_conv_forward", partial(_conv_forward, None if "_conv_forward" in vars(layer) else base))
+        patches.wrap(layer, CONV_METHOD, partial(_conv_forward, None if CONV_METHOD in vars(layer) else base))

@@ -26,14 +26,14 @@ def assert_aside(why, ours, stock, served):
 
 @models
 @pytest.mark.parametrize(
-    ("format", "product"),
+    ("format", "gemm"),
     [("bf16", None), ("fp8", "fp8_linear"), ("int8", "fused_int8_product"), ("w4a8", "fused_w4a8_product")],
 )
-def test_each_format_fuses(tiny, name, format, product):
+def test_each_format_fuses(tiny, name, format, gemm):
     ours, stock, served = both(tiny.model(name, format))
     assert_fused(name, ours, stock, served, quantized=format != "bf16")
     kernels = {op for op, implementation in served if implementation.startswith("triton")}
-    assert {"fused_rows", "fused_rope", product} - {None} <= kernels
+    assert {"fused_rows", "fused_rope", gemm} - {None} <= kernels
 
 
 def test_an_input_is_quantized_once_for_all_its_projections(tiny, launches):
@@ -43,7 +43,7 @@ def test_an_input_is_quantized_once_for_all_its_projections(tiny, launches):
     assert " ".join(steps) == "rows gemm gemm gemm rope gemm rows gemm rows gemm gemm rows gemm"
 
 
-def test_native_fp8_keeps_its_own_product(tiny):
+def test_native_fp8_keeps_its_own_gemm(tiny):
     ours, stock, served = both(tiny.model("krea2", "fp8_native"))
     assert paths(served)[0] == BLOCKS["krea2"]
     assert difference(ours, stock) < 0.06

@@ -66,7 +66,7 @@ def test_a_patch_that_does_not_fit_is_left_out_whole(comfyui, monkeypatch, caplo
     comfyui_amd_kernels.install()
     try:
         assert comfyui.ldm.flux.math.apply_rope is rope and hasattr(comfyui.sd.CLIP.generate, "__wrapped__")
-        assert "the rope patch does not fit" in caplog.text
+        assert "rope is left out: it does not fit" in caplog.text
         assert list(comfyui_amd_kernels.patches.left_out()) == ["rope"]
     finally:
         comfyui_amd_kernels.uninstall()
