@@ -51,9 +51,9 @@ def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor]
 
 
 def _of_floats(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
-    x = rows.floats()
     if borrowed is not None:
-        return borrowed.linear(x)
+        return borrowed.linear(rows.floats(strided=not borrowed.int8_rows))
+    x = rows.floats()
     with no_fallback():
         return linear(x)
 

@@ -23,10 +23,10 @@ def run_step(name: str, **call: Any) -> Any:
 class Input:
     """Rows that one or more linears read. The pass that makes them, in whichever form they need, runs once."""
 
-    def __init__(self, x: Tensor, **steps: Any) -> None:
-        """`steps` are fields of `Rows`."""
+    def __init__(self, x: Tensor, room: Tensor | None = None, **steps: Any) -> None:
+        """`steps` are fields of `Rows`. `room` is for rows with a `lead`: as many spare columns, and then x itself."""
         self.like, self.count = x.new_empty(0), x.shape[:-1].numel()
-        self._steps = {"x": x, **steps}
+        self._steps, self._room = {"x": x, **steps}, room
         self._made: dict[int | None, Any] = {} if steps else {None: x}
         self.last_use = False  # lets go of the sources before the GEMM needs its memory
 
@@ -34,10 +34,16 @@ class Input:
         if key not in self._made:
             self._made[key] = run_step("fused_rows", **self._steps, **output)
         if self.last_use:
-            self._steps = {}
+            self._steps, self._room = {}, None
         return self._made[key]
 
-    def floats(self) -> Tensor:
+    def floats(self, strided: bool = False) -> Tensor:
+        """`strided` is for a reader that takes gaps between rows as they are."""
+        if strided and self._room is not None and self.last_use:  # a new tensor would take more memory than stock
+            lead = self._steps.pop("lead")
+            run_step("fused_rows", **self._steps, in_place=True)
+            self._room[..., : lead.shape[-1]] = lead
+            self._made[None] = self._room
         return self._make(None)
 
     def codes(self, rotation: int) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from ..fusion.proof import Probe
 from ..fusion.steps import Heads, Input, shared_eps
 from ..kernels.plan import Declined
 from ..patches.attention import attend
-from ..patches.borrow import Parameters
+from ..patches.borrow import Parameters, is_plain_linear
 from ..patches.origin import has_stock_forward
 from . import Model
 
@@ -34,13 +34,15 @@ def _modulations(modulation: Any, vec: Tensor) -> list[Any]:
     return [layers.ModulationOut(*vectors[at : at + 3]) for at in range(0, len(vectors), 3)]
 
 
-def _activated(activation: Any, x: Tensor, lead: Tensor | None = None) -> Input:
-    if type(activation) is nn.GELU and activation.approximate == "tanh":
-        return Input(x, activation="gelu_tanh", lead=lead)
+def _activated(activation: Any, x: Tensor, lead: Tensor | None = None, spare: int = 0) -> Input:
+    """`lead` goes before the result. It may be copied over the first `spare` columns of x, which are not read."""
+    hidden, other, name = x[..., spare:] if spare else x, None, "gelu_tanh"
     if type(activation) is layers.SiLUActivation:
-        gate, other = x.chunk(2, -1)
-        return Input(gate, activation="swiglu", other=other, lead=lead)
-    raise Declined("an activation that is neither Flux.1's nor Flux.2's")
+        (hidden, other), name = hidden.chunk(2, -1), "swiglu"
+    elif type(activation) is not nn.GELU or activation.approximate != "tanh":
+        raise Declined("an activation that is neither Flux.1's nor Flux.2's")
+    room = x[..., : spare + hidden.shape[-1]] if spare else None
+    return Input(hidden, room, activation=name, other=other, lead=lead)
 
 
 @cache
@@ -130,7 +132,9 @@ def _single_block(
     heads = _heads(block, x, x.shape[1], pe)
     _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])
     mixed = attend(math.optimized_attention, heads.qkv, options, block)
-    rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size :], lead=mixed)
+    # Attention's result takes v's place. Another pack's layer may keep what it has returned.
+    spare = block.hidden_size if is_plain_linear(block.linear1) else 0
+    rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size - spare :], mixed, spare)
     del projected, mixed
     return _finite(add_gated(block.linear2, rows, x, modulation.gate, out=x if in_place else None))
 

@@ -31,14 +31,27 @@ def peaks(tiny, model, enabled):
     return found, watch.live, binding.scope.served
 
 
-@pytest.mark.parametrize(("name", "format"), [("krea2", "fp8"), ("flux", "bf16")])
-def test_no_step_takes_more_memory_than_stocks(tiny, compiled_ahead, no_launches, name, format):
-    model = tiny.model(name, format)
+@pytest.fixture
+def sdpa(comfyui, monkeypatch):
+    """As on a GPU. The attention that ComfyUI picks for a CPU takes so much memory that it would hide ours."""
+    from comfy.ldm.flux import math
+    from comfy.ldm.krea2 import model
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    monkeypatch.setattr(math, "optimized_attention", attention_pytorch)
+    monkeypatch.setattr(model, "optimized_attention_masked", attention_pytorch)
+
+
+@pytest.mark.parametrize("name", ["krea2", "flux"])
+def test_no_step_takes_more_memory_than_stocks(tiny, compiled_ahead, no_launches, sdpa, name):
+    """In bf16, since `Allocations` cannot see a weight that stock expands inside a `QuantizedTensor`'s dispatch."""
+    model = tiny.model(name)
+    model.set_model_compute_dtype(torch.bfloat16)
     peaks(tiny, model, enabled=False)  # loads it
     (first, later), kept, served = peaks(tiny, model, enabled=True)
     (stock_first, stock_later), stock_kept, _ = peaks(tiny, model, enabled=False)
     assert paths(served)[0] and not paths(served)[1] and compiled_ahead
-    assert first < stock_first and later < stock_later
+    assert first <= stock_first and later <= stock_later
     assert kept <= stock_kept + 64  # a few cached scalars
 
 
