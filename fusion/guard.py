@@ -7,7 +7,7 @@ that fused code skips is the host's own (`kind.py`), once that kind of block has
 import inspect
 import pkgutil
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -82,17 +82,22 @@ def require_none(**unsupported: Any) -> None:
             raise Declined(f"the call has {name}")
 
 
-def _require_inference(x: Tensor) -> None:
+@cache
+def _type_of(device: torch.device) -> str:
+    """torch makes the string anew each time."""
+    return device.type
+
+
+def _require_inference(device: torch.device) -> None:
     if torch.is_grad_enabled() or comfy.model_management.in_training:
         raise Declined("gradients are on")
-    if torch.is_autocast_enabled(x.device.type):
+    if torch.is_autocast_enabled(_type_of(device)):
         raise Declined("autocast is on")
 
 
-def _require_no_patches(options: dict[str, Any]) -> None:
-    patches = {name for name, patch in options.get("patches", {}).items() if patch} - _PATCHES_OUTSIDE_BLOCKS
-    if patches:
-        raise Declined(f"the model has patches: {', '.join(sorted(patches))}")
+def _require_none_inside(patches: dict[str, Any]) -> None:
+    if inside := {name for name, patch in patches.items() if patch} - _PATCHES_OUTSIDE_BLOCKS:
+        raise Declined(f"the model has patches: {', '.join(sorted(inside))}")
 
 
 def _reason(error: Exception) -> str:
@@ -124,7 +129,7 @@ class _Run:
     """What one guard has settled in one run. A refusal is kept, since finding it again takes time on every call."""
 
     def __init__(self) -> None:
-        self.refused: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by block
+        self.refused: WeakKeyDictionary[Any, str] | None = None  # by block; even an empty one is slow to ask
         self.calls: dict[Hashable, tuple[Effect, ...] | str] = {}  # by kind of block and form of call
 
 
@@ -208,21 +213,23 @@ class Guard:
         """The checks on every call. Gives a key that is equal for calls that will fare alike, and the block's kind."""
         if scope.setting.kernel_for(self.fusion.family) == "eager":
             raise NotWanted("set to eager")
-        _require_inference(x)
+        _require_inference(device := x.device)
         if not is_plain(x):
             raise Declined(f"its input is a {type(x).__name__}")
         overridden = False
         if options := kwargs.get("transformer_options"):
-            _require_no_patches(options)
+            if patches := options.get("patches"):
+                _require_none_inside(patches)
             overridden = has_foreign_override(options)
-        if run.refused and block in run.refused:
+        if run.refused is not None and block in run.refused:
             raise Declined(run.refused[block])
         try:
             kind = self._kind_of(block)
         except Exception as error:
+            run.refused = run.refused or WeakKeyDictionary()
             run.refused[block] = _reason(error)
             raise
-        form = (x.device, x.dtype, x.ndim, *map(type, args), *kwargs, *map(type, kwargs.values()))
+        form = (device, x.dtype, x.ndim, *map(type, args), *kwargs, *map(type, kwargs.values()))
         return (kind.token, form, x.shape, overridden), kind
 
     def _call(self, block: Any, x: Tensor, args: Any, kwargs: Any, effects: tuple[Effect, ...] = ()) -> Any:

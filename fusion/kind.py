@@ -1,7 +1,7 @@
 """Blocks that must behave alike, and the check on each call that a block is still one of them."""
 
 from collections.abc import Callable, Hashable, Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -65,10 +65,11 @@ class Kind:
 
 class _Attributes:
     def __init__(self, places: list[tuple[int, str]]) -> None:
-        self._parts, self._names = [at for at, _ in places], [name for _, name in places]
+        # With fewer than two indices an `itemgetter` gives no tuple. `map` ends with the names, before the padding.
+        self._states, self._names = itemgetter(*(at for at, _ in places), 0, 0), [name for _, name in places]
 
     def read(self, states: list[dict[str, Any]]) -> Iterator[Any]:
-        return map(dict.get, map(states.__getitem__, self._parts), self._names)
+        return map(dict.get, self._states(states), self._names)
 
 
 class _Snapshot:

@@ -25,11 +25,13 @@ version_of = attrgetter("_version")  # of a tensor: it counts writes
 
 def submodules(root: Any) -> list[Any]:
     """The module and all below it, breadth first, in a tenth of the time that `modules()` takes."""
-    found = [root]
+    found, gaps = [root], False
     for module in found:
-        if children := module._modules:
-            found += [child for child in children.values() if child is not None]
-    return found
+        if module is None:
+            gaps = True
+        elif children := module._modules:
+            found += children.values()
+    return [module for module in found if module is not None] if gaps else found
 
 
 def has_global_hooks() -> bool:
