@@ -61,11 +61,11 @@ def MODULE_STATE() -> bool:
 @private("torch", "tables of forward hooks", "no block is fused")
 def HOOK_TABLES() -> bool:
     module, seen = nn.Module(), []
-    for name, register in zip(HOOKS, (module.register_forward_hook, module.register_forward_pre_hook), strict=True):
+    with module.register_forward_hook(lambda *_: None), module.register_forward_pre_hook(lambda *_: None):
+        seen += [bool(vars(module)[name]) for name in HOOKS]
+    registers: tuple[Any, ...] = base.register_module_forward_hook, base.register_module_forward_pre_hook
+    for register in registers:
         with register(lambda *_: None):
-            seen.append(bool(vars(module)[name]))
-    for add in (base.register_module_forward_hook, base.register_module_forward_pre_hook):
-        with add(lambda *_: None):
             seen.append(has_global_hooks())
     return all(seen)
 
