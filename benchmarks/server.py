@@ -29,6 +29,7 @@ STAGES = ("loading", "encoding", "sampling", "decoding")
 IDLE_SECONDS = 120
 MOST_DIFFERENCE = 0.1  # of the latents. Leaving the LoRA out makes several times that.
 NOISE, NOISE_SECONDS = 0.1, 0.25  # of a stage's time: it includes moving weights, which varies
+NOISE_GIB = 0.25  # the peak counts the allocator's cache, which grows in steps
 
 
 class SetUp(NamedTuple):
@@ -77,10 +78,13 @@ def two_images(server: Server, set_up: SetUp, enabled: bool, context_gib: float)
         use = PeakUse()
         psutil.Process(server.process.pid).resume()
         deadline = time.monotonic() + IDLE_SECONDS * (set_up.idle and enabled)
-        server.wait(lambda: time.monotonic() > deadline or "the tests have finished" in server.log)
+        server.wait(lambda: time.monotonic() > deadline or "the tests have finished\n" in server.log)
         for seed in (1, 2):
             with use.watching():
-                image = make_image(server, krea2_graph(model_file(set_up.format), set_up.lora, enabled, seed))
+                try:
+                    image = make_image(server, krea2_graph(model_file(set_up.format), set_up.lora, enabled, seed))
+                except Exception as error:  # the server has died or hangs, and the other rows are still of use
+                    image = Image({}, None, f"{type(error).__name__}, after: {server.log[-200:]!r}")
             runs.append(Run(image, use.gib + context_gib))
     return runs
 
@@ -103,14 +107,19 @@ def started(
             yield from ((server, context_gib) for server in servers)
 
 
-def _faults(off: Image, on: Image, warm: bool) -> Iterator[str]:
+def _faults(stock: Run, ours: Run, warm: bool) -> Iterator[str]:
+    off, on = stock.image, ours.image
     if off.error or off.latent is None:
+        if not re.search("OutOfMemory|ERROR lora", off.error or ""):
+            yield "nothing to compare with"
         return
     if on.error or on.latent is None:
         yield on.error or "no image"
         return
     if not difference(on.latent, off.latent) <= MOST_DIFFERENCE:
         yield "another latent"
+    if ours.peak_gib > stock.peak_gib + NOISE_GIB:
+        yield "more memory"
     for stage in STAGES if warm else ():
         if on.seconds.get(stage, 0) > off.seconds.get(stage, 0) * (1 + NOISE) + NOISE_SECONDS:
             yield f"slower {stage}"
@@ -130,7 +139,7 @@ def rows_of(set_up: SetUp, off: list[Run], on: list[Run]) -> Iterator[dict[str, 
                     row["difference"] = difference(run.image.latent, stock)
                 if start == "cold":  # beyond what stock's own first image takes longer
                     row["extra s"] = total(on[0]) - total(on[1]) - (total(off[0]) - total(off[1]))
-                row["faults"] = ", ".join(_faults(off[at].image, run.image, start == "warm")) or None
+                row["faults"] = ", ".join(_faults(off[at], run, start == "warm")) or None
             yield row
 
 

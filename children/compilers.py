@@ -14,7 +14,7 @@ from ..kernels.gpu import INTERPRETED
 from ..kernels.language import triton
 from ..kernels.plan import Launch
 from .blame import COMPILER_ERROR, shortage, trouble_in_text
-from .child import Crashed, Lost
+from .child import Killed, Lost
 from .compiler import packed
 from .pool import Ask, Pool
 
@@ -28,28 +28,30 @@ FEWEST_BINARIES = 4  # that are worth starting children for
 _pool = Pool(".children.compiler", SECONDS_A_BINARY)
 _idle: threading.Timer | None = None
 
+check_cancel: Callable[[], None] = lambda: None  # noqa: E731 - the host's, which raises to end a wait
+
 
 class Failure(NamedTuple):
     reason: str
     trouble: str | None  # the machine's, if that explains it. Otherwise it would happen again.
 
 
-def precompile(launches: Iterable[Launch], tick: Callable[[], None] = lambda: None) -> None:
+def precompile(launches: Iterable[Launch], tick: Callable[[], None] | None = None) -> None:
     """Only saves time: a launch that fails here fails again in its own `compile`. `tick` may raise to cancel."""
     missing = _missing(launches)
     if len(missing) >= (2 if len(_pool) else FEWEST_BINARIES) and _most() > 1:
-        _compile_all(missing, tick)
+        _compile_all(missing, tick or check_cancel)
 
 
 def failure_to_compile(launches: Iterable[Launch]) -> Failure | None:
     """For a card on which the compiler may abort. Without a failure, Triton's cache has every binary."""
-    return next(filter(None, _compile_all(_missing(launches), lambda: None)), None)
+    return next(filter(None, _compile_all(_missing(launches), check_cancel)), None)
 
 
 def warm_up() -> None:
     """For when binaries will soon be wanted."""
-    if not INTERPRETED and psutil.virtual_memory().available > RAM_TO_STAY:
-        _pool.start(_most())
+    if not INTERPRETED and (spare := psutil.virtual_memory().available - RAM_TO_STAY) > 0:
+        _pool.start(min(_most(), spare // RAM_EACH))
         _rest()
 
 
@@ -58,7 +60,7 @@ def close() -> None:
 
 
 def _most() -> int:
-    affordable = len(_pool) + psutil.virtual_memory().available // RAM_EACH
+    affordable = len(_pool) + psutil.virtual_memory().available // RAM_EACH - 2
     return max(1, min(MOST_COMPILERS, os.cpu_count() or 1, affordable))
 
 
@@ -89,10 +91,10 @@ def _compile(ask: Ask, job: tuple[Path, Launch]) -> Failure | None:
         complaint = COMPILER_ERROR.search(output)
         if "raised" not in reply:
             ask(request | {"step": "discard" if complaint else "finish"})  # from the cache, it would not complain again
-    except Crashed as lost:
-        return Failure(f"the compiler {lost}", trouble_in_text(str(lost)) or shortage())
-    except Lost as lost:
+    except Killed as lost:
         return Failure(f"the compiler {lost}", f"the compiler {lost}")
+    except Lost as lost:
+        return Failure(f"the compiler {lost}", trouble_in_text(str(lost)) or shortage())
     if reason := reply.get("raised") or (complaint and complaint[0]):
         return Failure(reason, reply.get("trouble") or trouble_in_text(output) or shortage())
     with suppress(OSError):

@@ -17,6 +17,12 @@ STOP_SECONDS = 10
 KILLED = (-1, -2, -9, -15, 0xC000013A, 0x40010004)
 
 
+def stall_mark(mark: str) -> str:
+    """The name of the second mark, which a launch gets once it has been running for a while."""
+    stem, suffix = os.path.splitext(mark)
+    return f"{stem}.stalled{suffix}"
+
+
 def main(mark: str, *command: str) -> None:
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
     assert worker.stdin
@@ -44,8 +50,10 @@ def main(mark: str, *command: str) -> None:
         worker.kill()
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             worker.wait(STOP_SECONDS)
-            if was_well:  # the server was stopped: the op in flight is not to blame
-                os.remove(mark)
+            if was_well and mark:  # the server was stopped: the op in flight is not to blame
+                for path in (mark, stall_mark(mark)):
+                    with contextlib.suppress(OSError):
+                        os.remove(path)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Candidates that froze the machine, by card. A freeze costs a restart, so no update makes us forget one.
 
 Each launch of the self-test is named in a mark on disk before it starts. A mark whose owner has gone is a freeze if
-the machine has restarted since. Without a restart it is usually a kill, and counts only if the launch had been
-running for a while, twice in a row.
+the machine has restarted since. Without a restart it is a kill. A launch that has been running for a while gets a
+second mark, and a kill that leaves that one behind counts as a freeze the second time in a row.
 """
 
 import json
@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ..children.keeper import stall_mark
 from .candidates import FALLBACKS
 from .ledger import TRIALS, UNREADABLE, Entries, Ledger, entries_in, patiently, sync_folder
 from .verdicts import FROZE, REFERENCE, Subject, Trial
@@ -51,7 +52,7 @@ def _written(mark: Path, content: Mapping[str, Any], flags: int) -> Iterator[Non
     """It is on the disk itself, not only in its cache, before the body runs."""
     with ExitStack() as opened:
         with suppress(OSError):
-            descriptor = os.open(mark, os.O_CREAT | os.O_WRONLY | flags)
+            descriptor = os.open(mark, os.O_CREAT | os.O_WRONLY | os.O_TRUNC | flags)
             opened.callback(os.close, descriptor)
             os.write(descriptor, json.dumps(content).encode())
             os.fsync(descriptor)
@@ -65,18 +66,14 @@ def in_flight(mark: Path | None, subjects: Sequence[Subject], case: str) -> Iter
     if mark is None:
         yield lambda: None
         return
-    content = {"subjects": subjects, "case": case}
-
-    def note_stall() -> None:
-        held.close()
-        held.enter_context(_written(mark, content | {"stalled": True}, 0))
-
+    content, of_stall = {"subjects": subjects, "case": case}, Path(stall_mark(str(mark)))
     try:
         with ExitStack() as held:
-            held.enter_context(_written(mark, content, _UNTIL_KILLED | os.O_TRUNC))
-            yield note_stall
+            held.enter_context(_written(mark, content, _UNTIL_KILLED))
+            yield lambda: held.enter_context(_written(of_stall, content | {"stalled": True}, 0))
     finally:
         _remove(mark)
+        _remove(of_stall)
 
 
 class Freezes:
@@ -126,9 +123,11 @@ class Freezes:
             suspicion = Trial(FROZE, str(content["case"]))
             for op, dtype, name in content["subjects"]:
                 subject = str(op), str(dtype), str(name)
-                if restarted or (content.get("stalled") and suspects.get(subject) == suspicion):
-                    changes |= {(TRIALS, subject): STOPPED if restarted else STALLED, (SUSPECTS, subject): None}
-                elif content.get("stalled"):
+                if not content.get("stalled"):
+                    changes |= {(TRIALS, subject): STOPPED} if restarted else {}
+                elif suspects.get(subject) == suspicion:
+                    changes |= {(TRIALS, subject): STALLED, (SUSPECTS, subject): None}
+                else:
                     changes[SUSPECTS, subject] = suspicion
         return changes
 

@@ -43,7 +43,10 @@ class Store:
 
     def __init__(self, folder: Path | None, key: Mapping[str, str]) -> None:
         self.key, card = dict(key), {"gpu": key.get("gpu", ""), "arch": key["arch"]}
-        self.path, self.peers_path = _file(folder, self.key, ".json"), _file(folder, card, ".peers")
+        self.path, self.peers_path = (
+            _file(folder, self.key, ".json"),
+            _file(folder, card | {"slot": key.get("slot", "")}, ".peers"),
+        )
         self._lock, self._ledger = _file(folder, card, ".lock"), Ledger(self.path, key)
         self.freezes = Freezes(_file(folder, card, ".freezes"), card)
 

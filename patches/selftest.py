@@ -16,6 +16,7 @@ import comfy.utils
 import folder_paths
 import torch
 from comfy.ldm.modules import attention
+from comfy_execution.utils import get_executing_context
 
 from ..dispatch.scope import Setting, current_scope
 from ..dispatch.store import FOLDER, INTERPRETER, keep_in
@@ -70,11 +71,23 @@ def _new_progress() -> Progress:
     return show
 
 
+def _dynamic_models(gpu: Gpu, in_use: bool) -> list[Any]:
+    loaded = filter(None, comfy.model_management.loaded_models(only_currently_used=in_use))
+    return [each for each in loaded if each.load_device == gpu.device and each.is_dynamic()]
+
+
 def _promised(gpu: Gpu) -> float:
     """Under dynamic VRAM a model's weights arrive as it runs, so their memory still looks free."""
-    in_use = comfy.model_management.loaded_models(only_currently_used=True)
-    arriving = (each for each in in_use if each is not None and each.load_device == gpu.device and each.is_dynamic())
-    return _for_inference.get(gpu.device, 0) + sum(each.model_size() - each.loaded_size() for each in arriving)
+    arriving = sum(each.model_size() - each.loaded_size() for each in _dynamic_models(gpu, in_use=True))
+    return _for_inference.get(gpu.device, 0) + arriving
+
+
+def _held(gpu: Gpu) -> float:
+    return sum(each.loaded_size() for each in _dynamic_models(gpu, in_use=False))
+
+
+def _prompt() -> object:
+    return getattr(get_executing_context(), "prompt_id", None) or object()
 
 
 def _card(device: Any) -> Gpu | None:
@@ -118,13 +131,15 @@ def _test_ahead(patcher: Any, for_inference: float) -> None:
     setting = (binding or current_scope()).setting
     if current_scope().verdicts or not (setting.enabled and (gpu := _card(patcher.load_device))):
         return
-    # A text encoder that leaves room tests an op when it meets it, and passes the child on to the next model.
-    is_clip = getattr(patcher, "is_clip", False)
-    if is_clip and room.has_room(gpu, patcher.model_size() - patcher.loaded_size() + for_inference):
+    if not (tasks := _needed_now(patcher, gpu, setting)):
         return
-    if tasks := _needed_now(patcher, gpu, setting):
-        is_sampling = isinstance(patcher.model, comfy.model_base.BaseModel)
-        service.test_before_load(gpu, tasks, partial(_make_room, gpu), needs.decoder_tasks if is_sampling else None)
+    # A text encoder that leaves room tests an op when it meets it, and passes the child on to the next model.
+    if getattr(patcher, "is_clip", False):
+        after_it = patcher.model_size() - patcher.loaded_size() + for_inference
+        if not service.lacks_verdicts(gpu, tasks) or room.has_room(gpu, after_it):
+            return
+    is_sampling = isinstance(patcher.model, comfy.model_base.BaseModel)
+    service.test_before_load(gpu, tasks, partial(_make_room, gpu), needs.decoder_tasks if is_sampling else None)
 
 
 def _load_models(
@@ -132,10 +147,10 @@ def _load_models(
 ) -> Any:
     host, models = comfy.model_management, list(models)
     for_inference = max(host.minimum_inference_memory(), memory_required + host.extra_reserved_memory())
-    with suppress(AttributeError):  # other packs bring their own patchers and layers
-        for patcher in models:
-            _test_ahead(patcher, for_inference)
+    for patcher in models:
+        with suppress(Exception):  # other packs bring their own patchers and layers; their ops are tested on first use
             _for_inference[torch.device(patcher.load_device)] = for_inference
+            _test_ahead(patcher, for_inference)
     with service.loading():
         return original(models, memory_required, *args, **kwargs)
 
@@ -154,4 +169,6 @@ def install(patches: Patches) -> None:
     patches.wrap(comfy.model_management, "load_models_gpu", _load_models)
     patches.wrap(comfy.model_management, "free_memory", _free_memory)
     patches.callback(service.set_host, Host())
-    service.set_host(Host(_new_progress, _busy, _promised, _usual_tasks if running_server() else None))
+    check_cancel = comfy.model_management.throw_exception_if_processing_interrupted
+    usual_tasks = _usual_tasks if running_server() else None
+    service.set_host(Host(_new_progress, _busy, _promised, _held, _prompt, check_cancel, usual_tasks))

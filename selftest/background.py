@@ -96,13 +96,13 @@ class Background:
     def _test(self, schedule: Schedule, tasks: list[Task]) -> None:
         if not tasks:
             return
-        if obstacle := _obstacle(schedule.gpu):
+        if obstacle := _obstacle(schedule.gpu, self._host.held(schedule.gpu)):
             return schedule.for_idle_times.defer(tasks, obstacle)
         log.info("AMD Kernels: testing %d ops on this GPU, once, while nothing else runs", len(tasks))
         try:
             schedule.run(tasks, self._give_way, schedule.for_idle_times, shares_gpu=False)
         finally:
-            schedule.close(wait=False)
+            schedule.close(patiently=False)
         if not (left := schedule.untested(tasks)):
             # The table's full-size cases are the layers of the models that people run most.
             compilers.precompile(schedule.launches(tasks, ("bench", "compile")), self._give_way)
@@ -116,16 +116,16 @@ class Background:
             try:
                 schedule.run(list(tasks), self._give_way, schedule.for_idle_times, redo=_AGAIN, finished=tasks.remove)
             finally:
-                schedule.close(wait=False)
+                schedule.close(patiently=False)
             tasks.clear()  # the status says why any is put off
         self.testing_again, self._again = False, None
 
 
-def _obstacle(gpu: Gpu) -> str | None:
+def _obstacle(gpu: Gpu, held: float) -> str | None:
     if not room.has_room(gpu):
         return room.TOO_FULL
     with suppress(RuntimeError):  # out of memory after all
-        if not (room.is_mostly_anothers(gpu) or is_busy(gpu.device)):
+        if not (room.is_mostly_anothers(gpu, held) or is_busy(gpu.device)):
             return None
     return "another program is using the GPU"
 

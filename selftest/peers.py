@@ -66,6 +66,7 @@ def child_environment() -> dict[str, str | None]:
 
 def set_up_child(fields: dict[str, Any]) -> None:
     _adopt(found := _parsed(fields))
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # as ComfyUI does
     if found.attention != SDPA:
         sys.path.append(found.comfyui)
         importlib.import_module("comfy.cli_args").args.cpu = not torch.cuda.is_available()

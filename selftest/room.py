@@ -27,9 +27,12 @@ def has_room(gpu: Gpu, promised: float = 0) -> bool:
     return free_memory(gpu, MEMORY + promised) >= MEMORY + promised
 
 
-def is_mostly_anothers(gpu: Gpu) -> bool:
-    """A game or a language model that is waiting for its user may want the rest at any moment."""
+def is_mostly_anothers(gpu: Gpu, held: float) -> bool:
+    """A game or a language model that is waiting for its user may want the rest at any moment.
+
+    `held` is what this program has outside torch's allocator.
+    """
     if gpu.device.type != "cuda" or gpu.integrated:
         return False
     free, total = torch.cuda.mem_get_info(gpu.device)
-    return bool(total - free - torch.cuda.memory_reserved(gpu.device) > total / 2)
+    return bool(total - free - held - torch.cuda.memory_reserved(gpu.device) > total / 2)

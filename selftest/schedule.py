@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,6 +84,7 @@ class Schedule:
         With `redo`, a task that has its verdict is tested again, and so are the candidates that have those outcomes.
         """
         queue, deadline = deque(tasks), time.monotonic() + seconds
+        exams: dict[str, Exam] = {}
         done, total = 0, sum(len(task.checks()) for task in queue)
 
         def tick() -> None:
@@ -94,15 +96,30 @@ class Schedule:
             nonlocal done
             done += 1
 
+        def check_time() -> None:
+            if time.monotonic() > deadline:
+                raise Deferred(f"it took over {seconds:g} s")
+
+        def take_turn(task: Task) -> bool:
+            """Returns whether it has finished."""
+            until = min(time.monotonic() + SLICE_SECONDS, deadline)
+            with self._card_locked(tick, until) as ours:
+                if not ours:
+                    return False
+                if not (redo or self.store.verdict(task.op, task.dtype).untested):
+                    return True
+                # A new exam would take back a candidate that has just failed again.
+                exam = exams.get(str(task)) or exams.setdefault(str(task), Exam(self.supervisor, task, redo))
+                return exam.run(tick, until, count, shares_gpu)
+
         if not queue:
             return
         with self._my_turn(tick):
             try:
-                self._get_ready(queue, tick)
+                self._get_ready(queue, tick, check_time)
                 while queue:
                     try:
-                        until = min(time.monotonic() + SLICE_SECONDS, deadline)
-                        if self._slice(queue[0], tick, until, count, redo, shares_gpu):
+                        if take_turn(queue[0]):
                             self._settled(queue[0])
                             finished(queue.popleft())
                         else:
@@ -111,8 +128,8 @@ class Schedule:
                         raise
                     except Deferred as deferral:
                         backlog.defer([queue.popleft()], str(deferral))
-                    if queue and time.monotonic() > deadline:
-                        raise Deferred(f"it took over {seconds:g} s")
+                    if queue:
+                        check_time()
                 self.supervisor.rest()
             except Deferred as deferral:
                 self.supervisor.stop()
@@ -128,9 +145,9 @@ class Schedule:
         self._idle.daemon = True
         self._idle.start()
 
-    def close(self, wait: bool = True) -> None:
-        """Ends the child. Without `wait`, one that is at work is left alone."""
-        if self._turn.acquire(wait):
+    def close(self, patiently: bool = True) -> None:
+        """Ends the child. Unless `patiently`, one that is at work is left alone."""
+        if self._turn.acquire(patiently):
             try:
                 self.supervisor.stop()
             finally:
@@ -151,28 +168,44 @@ class Schedule:
                 continue
         return launches, refusals
 
-    def _get_ready(self, tasks: Collection[Task], tick: Callable[[], None]) -> None:
+    def _get_ready(self, tasks: Collection[Task], tick: Callable[[], None], check_time: Callable[[], None]) -> None:
+        """Everything is compiled before anything is timed, which the compilers would slow down."""
         if trouble := known_trouble():
             raise Broken(trouble)
         if not (self.supervisor.has_child or room.has_room(self.gpu)):
             raise NoChild(room.TOO_FULL)
         self.supervisor.start()
-        # Everything is compiled before anything is timed, which the compilers would slow down.
-        compilers.precompile(self.launches(tasks), tick)
-        self.supervisor.get_ready(tick)
+        abandoned = threading.Event()
+
+        def unless_abandoned() -> None:
+            if abandoned.is_set():
+                raise Deferred("it was abandoned")
+
+        def while_compiling() -> None:
+            tick()
+            check_time()
+            if preflight.done():
+                preflight.result()  # after a failure, there is nothing to compile for
+
+        with ThreadPoolExecutor(1) as thread:
+            preflight = thread.submit(self.supervisor.get_ready, unless_abandoned)
+            try:
+                compilers.precompile(self.launches(tasks), while_compiling)
+                while wait([preflight], POLL_SECONDS).not_done:
+                    tick()
+                preflight.result()
+            finally:
+                abandoned.set()
         self.trouble, self.has_tested = None, True
 
-    def _slice(
-        self, task: Task, tick: Callable[[], None], until: float, count: Callable[[], None], redo: Collection[str],
-        shares_gpu: bool,
-    ) -> bool:  # fmt: skip
+    @contextmanager
+    def _card_locked(self, tick: Callable[[], None], until: float) -> Iterator[bool]:
+        """Gives False if another program is still testing the card at that time."""
         while True:
             with self.store.locked() as ours:
-                if ours:
-                    wanted = redo or self.store.verdict(task.op, task.dtype).untested
-                    return not wanted or Exam(self.supervisor, task, redo).run(tick, until, count, shares_gpu)
-            if time.monotonic() > until:
-                return False
+                if ours or time.monotonic() > until:
+                    yield ours
+                    return
             tick()
             time.sleep(POLL_SECONDS)
 

@@ -1,6 +1,7 @@
 """The self-test inside a running program: before a model loads, on an op's first use, and while the host is idle."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,11 +22,12 @@ from .task import Task
 
 log = logging.getLogger("comfyui_amd_kernels")
 
-WAIT_SECONDS = 180  # for one load or one op, and then the rest of the case that is under way
+WAIT_SECONDS = 180  # in one prompt, and then the rest of the case that is under way
 
 _host = Host()
 _claims: list[object] = []  # one for each thread that wants the GPU to itself
 _loads: list[object] = []
+_waited: dict[object, float] = {}  # seconds, in the latest prompt
 _background = Background(_host, lambda: bool(_claims))
 
 
@@ -49,6 +51,7 @@ def stop() -> None:
 def set_host(host: Host) -> None:
     global _host, _background
     _background.stop()
+    compilers.check_cancel = host.check_cancel
     _host, _background = host, Background(host, lambda: bool(_claims))
 
 
@@ -76,6 +79,10 @@ def test_again() -> bool:
     A candidate that stopped the machine is not repeated.
     """
     return _background.test_again()
+
+
+def lacks_verdicts(gpu: Gpu, tasks: Iterable[Task]) -> bool:
+    return bool(schedule_for(gpu).untested(tasks))
 
 
 def test_before_load(
@@ -123,7 +130,12 @@ def _worth_waiting_for(schedule: Schedule, tasks: list[Task]) -> list[Task]:
     """After a failed preflight, nothing is: it is tried again while the host is idle."""
     if not (untested := schedule.untested(tasks)) or schedule.trouble or toolchain.known_trouble():
         return []
-    return schedule.worth_testing(schedule.for_runs.due(untested))
+    due = schedule.worth_testing(schedule.for_runs.due(untested))
+    if _waited.get(_host.prompt(), -1) < WAIT_SECONDS:
+        return due
+    for task in due:
+        schedule.for_runs.add(task, f"the tests have taken {WAIT_SECONDS:g} s of this prompt")
+    return []
 
 
 def _first_use(gpu: Gpu, op: Op, dtype: torch.dtype) -> str | None:
@@ -147,10 +159,14 @@ def _first_use(gpu: Gpu, op: Op, dtype: torch.dtype) -> str | None:
 def _wait_for(schedule: Schedule, tasks: list[Task]) -> None:
     log.info("AMD Kernels: testing %s on this GPU, once", ", ".join(map(str, tasks)))
     peers.publish(schedule.gpu)
+    prompt, start = _host.prompt(), time.monotonic()
+    before = _waited.get(prompt, 0)
     try:
-        schedule.run(tasks, _host.new_progress(), schedule.for_runs, WAIT_SECONDS)
+        schedule.run(tasks, _host.new_progress(), schedule.for_runs, round(WAIT_SECONDS - before))
     except Exception as error:  # a run that stock completes must not end here. ComfyUI's cancel is no `Exception`.
         schedule.for_runs.defer(schedule.untested(tasks), summary(error))
+    _waited.clear()
+    _waited[prompt] = before + time.monotonic() - start
     for task in () if schedule.trouble else tasks:
         if reason := schedule.for_runs.reasons().get(str(task)):
             log.warning("AMD Kernels: the test of %s is put off (%s). Stock's kernel runs for now.", task, reason)

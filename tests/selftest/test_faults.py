@@ -193,7 +193,9 @@ def test_a_slow_op_goes_on_by_case_in_later_runs_and_starves_no_other(tmp_path, 
     root = alter(tmp_path, "Slow", extra=extra)
     with Program(root, device) as program:
         program.service.WAIT_SECONDS = 0
+        program.service.set_host(program.service.Host(prompt=lambda: "the same"))
         assert program.call().reason == "not tested yet: it took over 0 s"
+        assert "0 s of this prompt" in program.call("int8_linear").reason
     with Program(root, device) as restarted:
         order = []
         tasks, schedule = (
@@ -205,6 +207,15 @@ def test_a_slow_op_goes_on_by_case_in_later_runs_and_starves_no_other(tmp_path, 
         assert list(restarted.trials()["Slow"].errors) == [f"tiny {n}" for n in range(4)]
     assert len({launch["pid"] for launch in launches(root) if launch["tokens"] == 1}) == 1
     assert "unfinished" not in restarted.store.path.read_text()
+
+
+def test_a_retry_convicts_once_however_many_turns_it_takes(tmp_path, device):
+    root = alter(tmp_path, "WrongNumbers", "Right", extra=with_cases(3) | {"selftest/schedule.py": "SLICE_SECONDS = 0"})
+    with Program(root, device) as program:
+        schedule = program.service.schedule_for(program.gpu)
+        schedule.run([program.task()], lambda *_: None, schedule.for_runs, 60, redo=("passed", "failed"))
+        assert (program.trials()["WrongNumbers"].outcome, program.trials()["Right"].outcome) == ("failed", "passed")
+    assert [launch["plan"] for launch in launches(root)].count("WrongNumbers") == 2  # the first case's two draws
 
 
 def test_one_reference_serves_all_and_the_child_inherits_no_tunable_op(tmp_path, device, monkeypatch):

@@ -47,8 +47,7 @@ def hanging(root):
 
 def stalled_mark(root):
     def look():
-        with suppress(OSError, ValueError):
-            return [mark for mark in root.parent.rglob("*.in-flight") if json.loads(mark.read_text()).get("stalled")]
+        return [mark for mark in root.parent.rglob("*.stalled.in-flight") if mark.stat().st_size]
 
     return wait_for(look)[0]
 
@@ -80,9 +79,14 @@ def test_a_kill_of_every_process_blames_nobody_until_the_same_stall_is_killed_ag
 
 def test_a_freeze_is_not_repeated_after_a_restart_and_an_update(root, device):
     with hanging(root) as tree:
-        mark = stalled_mark(root)
+        stalled = stalled_mark(root)
         kill_all(tree)
-    os.utime(mark, (psutil.boot_time() - 60,) * 2)
+    # Windows deletes the first mark with its process, which a machine that stops does not.
+    mark = stalled.with_name(stalled.name.replace(".stalled", ""))
+    if not mark.exists():
+        mark.write_text(stalled.read_text().replace("true", "false"))
+    for each in (mark, stalled):
+        os.utime(each, (psutil.boot_time() - 60,) * 2)
     with open(root / "kernels" / "rope.py", "a") as source:
         print("# a later release", file=source)
     with Program(root, device) as restarted:

@@ -181,6 +181,11 @@ def test_without_a_restart_a_mark_counts_only_for_the_same_stall_twice(tmp_path,
     assert bool(Store(tmp_path, KEY).trials()) == frozen and not list(tmp_path.glob("*.in-flight"))
 
 
+def test_a_stop_on_windows_and_a_later_shutdown_are_no_freeze(tmp_path):
+    left_behind(Store(tmp_path, KEY), MARK | {"stalled": True}, restarted=True)  # the first mark went with its process
+    assert not Store(tmp_path, KEY).trials()
+
+
 def test_where_locks_do_not_work_a_live_mark_is_left_alone(tmp_path, monkeypatch):
     def no_locks(*args, **kwargs):
         raise OSError(errno.ENOLCK, "No locks available")
@@ -198,9 +203,11 @@ def test_a_mark_that_someone_is_reading_blames_nobody_after_a_restart(tmp_path):
     store = Store(tmp_path, KEY)
     with ExitStack() as reading, in_flight(mark := store.freezes.new_mark(), [SUBJECT], "tiny") as note_stall:
         note_stall()
-        reading.enter_context(mark.open())
-    if mark.exists():  # as on Windows
-        os.utime(mark, (psutil.boot_time() - 60,) * 2)
+        (stalled,) = set(tmp_path.glob("*.in-flight")) - {mark}
+        reading.enter_context(stalled.open())
+    for left in tmp_path.glob("*.in-flight"):  # as on Windows
+        assert not left.read_bytes()
+        os.utime(left, (psutil.boot_time() - 60,) * 2)
     assert Store(tmp_path, KEY).trials() == {}
 
 
