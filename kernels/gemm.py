@@ -5,7 +5,15 @@
 int8 rows accumulate in int32 and float rows in fp32, and the epilogue is fp32, so the only rounding is the store's.
 The depth is a compile-time constant: its loop then needs no mask, and loops with a run-time count have been
 miscompiled on gfx1151. Rows and weight rows are not, so a new length reuses the binary.
+
+With one row, a launch costs as much as a small weight. So that row's RMS norm can be part of the GEMM, and up to three
+weights can share the launch, each read where it lies.
 """
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,11 +42,23 @@ def tile_of(
     return first + program % band_programs % height, program % band_programs // height
 
 
+@triton.jit
+def _pick(
+    n: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, SECOND: tl.constexpr, THIRD: tl.constexpr
+) -> tl.tensor:
+    """Whichever belongs to the weight that has output `n`. The later two begin at outputs `SECOND` and `THIRD`."""
+    if third is not None:
+        second = tl.where(n < THIRD, second, third)
+    return tl.where(n < SECOND, first, second)
+
+
 @triton.jit(do_not_specialize=["first_program", "inner", "spans", "span", "start", "end"])
 def gemm_kernel(
     a_ptr: tl.tensor, residual_ptr: tl.tensor, gate_ptr: tl.tensor, row_scales_ptr: tl.tensor,
     data_ptr: tl.tensor, block_scales_ptr: tl.tensor, codebook_ptr: tl.tensor, scale_ptr: tl.tensor,
-    offsets_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    offsets_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, gain_ptr: tl.tensor,
+    data2_ptr: tl.tensor, block_scales2_ptr: tl.tensor, scale2_ptr: tl.tensor,
+    data3_ptr: tl.tensor, block_scales3_ptr: tl.tensor, scale3_ptr: tl.tensor,
     first_program: tl.tensor, inner: tl.tensor, spans: tl.tensor, span: tl.tensor, start: tl.tensor, end: tl.tensor,
     gate_offset: tl.tensor, outputs: tl.tensor,
     stride_a_outer: tl.tensor, stride_a_inner: tl.tensor,
@@ -48,6 +68,7 @@ def gemm_kernel(
     COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr,
     STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr, STRIDE_SCALE: tl.constexpr,
     ONE_GATE: tl.constexpr, SWIGLU: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    EPS: tl.constexpr, GATED: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
     UNROLL: tl.constexpr, BAND: tl.constexpr, REGROUP: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     A: tl.constexpr = a_ptr.dtype.element_ty
@@ -65,17 +86,32 @@ def gemm_kernel(
     a_row = tl.minimum(tl.where(m < span_start + end, m, m - (end - start)), span_start + end - 1)[:, None]
     w_row = tl.minimum(n, outputs - 1)[:, None]
     a_ptrs = a_ptr + row_start(a_row, inner, stride_a_outer, stride_a_inner)
+    skipped = 0  # outputs of the weights before this tile's
+    if SECOND:
+        skipped = _pick(tile_n * N, 0, SECOND, THIRD, SECOND, THIRD)
+        w_row -= skipped
+        data_ptr = _pick(skipped, data_ptr, data2_ptr, data3_ptr, SECOND, THIRD)
+        if block_scales_ptr is not None:
+            block_scales_ptr = _pick(skipped, block_scales_ptr, block_scales2_ptr, block_scales3_ptr, SECOND, THIRD)
+        if scale_ptr is not None:
+            scale_ptr = _pick(skipped, scale_ptr, scale2_ptr, scale3_ptr, SECOND, THIRD)
 
-    if M == 1:
+    if M == 1 and gain_ptr is None:
         a_ptrs = tl.broadcast_to(a_ptrs, (N, 1))
 
     acc = tl.zeros((N, K) if M == 1 else (M, N), SUM)
+    acc2, squares = acc, tl.zeros((1, K), tl.float32)
     for first in tl.range(0, COLUMNS, K, loop_unroll_factor=UNROLL):
         # a is [M, K] and w is [N, K]. A single row is repeated to [N, K], and summed after the loop.
         if M == 1 and A != tl.int8:
             a = load_runs(a_ptrs, first, K, COLUMNS, STRIDE_A, WIDE)
         else:
             a = load_columns(a_ptrs, first, K, COLUMNS, STRIDE_A, WIDE)
+        if gain_ptr is not None:
+            # The norm's divisor is the same for the whole row, so it waits for the sums.
+            a = widen(a)
+            squares += a * a
+            a *= widen(load_runs(gain_ptr + tl.zeros((1, 1), tl.int32), first, K, COLUMNS, 1, WIDE))
         w = FORMAT.load(
             FORMAT, data_ptr + w_row * STRIDE_ROW, block_scales_ptr, codebook_ptr, w_row, first,
             K, COLUMNS, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
@@ -88,6 +124,11 @@ def gemm_kernel(
             if offsets_ptr is not None:
                 w = narrow(w, A)
             acc = dot(a, tl.trans(w if w.dtype == A else cut(widen(w), A)), acc)
+        if GATED:
+            acc2 += widen(a) * widen(FORMAT.load(
+                FORMAT, data2_ptr + w_row * STRIDE_ROW, block_scales2_ptr, codebook_ptr, w_row, first,
+                K, COLUMNS, BLOCK, STRIDE_ROW, STRIDE_COLUMN, WIDE,
+            ))  # fmt: skip
 
     # [M, N]
     y = (tl.sum(acc, 1)[None, :] if M == 1 else acc).to(tl.float32)
@@ -96,9 +137,17 @@ def gemm_kernel(
     if row_scales_ptr is not None:
         y *= tl.load(row_scales_ptr + a_row)
     if scale_ptr is not None and offsets_ptr is None:
-        y *= load(scale_ptr + n * STRIDE_SCALE, exists)
+        y *= load(scale_ptr + (n - skipped) * STRIDE_SCALE, exists)
     if UNIT != 1:
         y *= UNIT
+    if gain_ptr is not None:
+        inverse_rms = tl.rsqrt(tl.sum(squares, 1)[None, :] / COLUMNS + EPS)
+        y *= inverse_rms
+        if GATED:
+            y2 = tl.sum(acc2, 1)[None, :] * UNIT * inverse_rms
+            if scale2_ptr is not None:
+                y2 *= load(scale2_ptr + n * STRIDE_SCALE, exists)
+            y = activate(y, y2, "swiglu")
     if bias_ptr is not None:
         y += load(bias_ptr + n * STRIDE_BIAS, exists)
     if SWIGLU:
@@ -132,13 +181,64 @@ def _is_like(tensor: Tensor, result: Tensor) -> bool:
     return tensor.is_contiguous() and (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
 
 
+class Normed(NamedTuple):
+    """One float row's RMS norm, and the weights that share that row with the first. See `Linear`."""
+
+    gain: Tensor
+    eps: float
+    others: tuple[Weight, ...]
+    gated: bool
+
+
+def _normed_tensors(normed: Normed | None) -> list[Tensor | None]:
+    if normed is None:
+        return [None] * 7
+    tensors: list[Tensor | None] = [normed.gain]
+    for other in normed.others:
+        tensors += other.data, other.block_scales, other.scale
+    return tensors + [None] * (7 - len(tensors))
+
+
+def _storage(w: Weight) -> tuple[Any, ...]:
+    return weight_values(w), [None if tensor is None else tensor.dtype for tensor in weight_tensors(w)]
+
+
+def can_share_a_launch(weights: Sequence[Weight]) -> bool:
+    """Whether one loop can read them all, for a `Normed` row.
+
+    Integer formats are left out: nearly all their weights are rotated, so the row needs a pass of its own anyway.
+    """
+    if len(weights) > 3 or any(w.format.int8_linear or w.rotation for w in weights):
+        return False
+    return all(_storage(w) == _storage(weights[0]) for w in weights[1:])
+
+
+def _starts(weight: Weight, normed: Normed, e: Epilogue) -> list[int]:
+    """Checks them, and gives the output that each further weight begins at, and then the number of outputs."""
+    weights = [weight, *normed.others]
+    require_floats(normed.gain)
+    if normed.gain.shape != (weight.columns,) or any(w.columns != weight.columns for w in weights):
+        raise ValueError(f"a gain or a weight does not fit rows of {weight.columns}")
+    lengths = [len(w.data) for w in weights]
+    if normed.gated and lengths != lengths[:1] * 2:
+        raise ValueError(f"a SwiGLU takes two weights of one length, not {lengths}")
+    if not can_share_a_launch(weights) or not normed.gain.is_contiguous() or 0 in lengths:
+        raise Declined("weights that are stored differently, or a gain with gaps")
+    if normed.others and e.bias is not None:
+        raise Declined("a bias for several weights")
+    return lengths[:1] if normed.gated else list(accumulate(lengths))
+
+
 class GemmPlan(Plan):
     """Takes the operands as whatever went before has left them."""
 
-    def __init__(self, gpu: Gpu, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue) -> None:
+    def __init__(
+        self, gpu: Gpu, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue, normed: Normed | None = None
+    ) -> None:
         values = weight_values(weight)
         require_floats(e.bias, e.residual, e.gate, blank((), e.dtype))
-        outputs, depth = len(weight.data), weight.columns
+        *starts, outputs = _starts(weight, normed, e) if normed else [len(weight.data)]
+        depth = weight.columns
         if depth >= DEEPEST:
             raise Declined(f"a GEMM {depth} deep")
         if a.dtype == torch.int8:
@@ -156,6 +256,11 @@ class GemmPlan(Plan):
         by_row = self._strides.planned(a, e.residual, e.gate)
         rows, strides = self._strides.rows, self._strides.values
         tile = _tile(gpu, a.dtype, weight, rows)
+        if normed and not normed.gated:
+            # Weight rows that share a program share the norm's work, as a gate and its partner do. No tile may
+            # cross from one weight to the next.
+            tile = tile._replace(n=math.gcd(2 * tile.n, *starts))
+        second, third = [*starts, outputs, outputs][:2] if starts else (0, 0)
         one_gate = strides["stride_gate_inner"] == 0
         span = max(1, strides["inner"] if one_gate and strides["stride_gate_outer"] else rows)
         parts = [(0, span, 0)]
@@ -163,6 +268,7 @@ class GemmPlan(Plan):
             span = max(1, a.shape[-2])
             parts = [(0, min(e.split, span), 0), (min(e.split, span), span, gate_split)]
         tensors = (*by_row, row_scales, *weight_tensors(weight), e.bias, self._out if out is None else out)
+        tensors += (*_normed_tensors(normed),)
         self.launches = [
             Launch(
                 gpu, gemm_kernel, rows // span * cdiv(end - start, tile.m) * cdiv(outputs, tile.n), tensors,
@@ -171,16 +277,19 @@ class GemmPlan(Plan):
                 **values, **strides, spans=rows // span, span=span, start=start, end=end, gate_offset=gate_offset,
                 outputs=outputs, STRIDE_BIAS=vector_stride("the bias", e.bias, outputs), ONE_GATE=one_gate,
                 SWIGLU=e.swiglu, M=tile.m, N=tile.n, K=tile.k,
+                EPS=normed.eps if normed else 0.0, GATED=bool(normed and normed.gated), SECOND=second, THIRD=third,
                 UNROLL=tile.unroll, BAND=gpu.tuning.band, REGROUP=tile.regroup,
             )
             for start, end, gate_offset in parts
         ]  # fmt: skip
 
-    def multiply(self, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue) -> Tensor:
+    def multiply(
+        self, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue, normed: Normed | None = None
+    ) -> Tensor:
         out = e.destination
         if out is None:
             out = allocate(self._out, a.device)
         by_row = self._strides.untangle(a, e.residual, e.gate)
         for launch in self.launches:
-            launch(*by_row, row_scales, *weight_tensors(weight), e.bias, out)
+            launch(*by_row, row_scales, *weight_tensors(weight), e.bias, out, *_normed_tensors(normed))
         return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formats.int8 import INT8
 from .decode import DecodePlan
-from .gemm import GemmPlan
+from .gemm import GemmPlan, Normed, can_share_a_launch
 from .gpu import Gpu
 from .plan import Declined, Plan, require_floats
 from .problems import Decode, Linear, Rows, Weight
@@ -16,10 +16,17 @@ from .stored import weight_values
 from .strides import vector_stride
 
 
+def _is_untouched(rows: Rows) -> bool:
+    steps = zip(rows[1:], Rows(rows.x)[1:], strict=True)
+    return not any(isinstance(step, Tensor) or step != default for step, default in steps)
+
+
 class _Input:
     """The left operand and its row scales, if it has them."""
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
+        if p.others or p.gated:
+            raise Declined("several weights take one row and its RMS norm, and are not expanded")
         x, w = p.rows.x, p.weight
         weight_values(w)
         if x.ndim == 0 or p.rows.shape[-1] != w.columns:
@@ -28,9 +35,7 @@ class _Input:
             require_floats(x)
         elif (x.dtype, p.row_scales.dtype) != (torch.int8, torch.float32):
             raise Declined("quantized rows that are not int8 with fp32 scales")
-        steps = zip(p.rows[1:], Rows(x)[1:], strict=True)
-        untouched = not any(isinstance(step, Tensor) or step != default for step, default in steps)
-        self._plan = None if untouched else RowsPlan(gpu, p.rows, x.dtype)
+        self._plan = None if _is_untouched(p.rows) else RowsPlan(gpu, p.rows, x.dtype)
         self.launches = self._plan.launches if self._plan else []
 
     def planned(self, p: Linear) -> tuple[Tensor, Tensor | None]:
@@ -42,18 +47,34 @@ class _Input:
         return self._plan(p.rows) if p.rows.levels else (self._plan(p.rows), None)
 
 
+def _without_norm(p: Linear) -> Linear | None:
+    """What is left, if the GEMM can do the norm. Each of its programs repeats that, so it is for one row alone."""
+    rows = p.rows
+    if rows.norm != "rms" or rows.gain is None or p.row_scales is not None or p.workload()[1] != 1:
+        return None
+    rest = rows._replace(norm=None, eps=0.0, gain=None)
+    return Linear(rest, p.weight, p.epilogue) if _is_untouched(rest) and can_share_a_launch([p.weight]) else None
+
+
+def _normed(p: Linear) -> Normed:
+    assert p.rows.gain is not None
+    return Normed(p.rows.gain, p.rows.eps, p.others, p.gated)
+
+
 class DirectPlan(Plan):
     """Decodes the weight inside the GEMM: no temporary but the quantized rows."""
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
-        self._input = _Input(gpu, p)
-        self._gemm = GemmPlan(gpu, *self._input.planned(p), p.weight, p.epilogue)
+        rest = _without_norm(p)
+        self._norms = rest is not None
+        self._input = _Input(gpu, rest or p)
+        self._gemm = GemmPlan(gpu, *self._input.planned(p), p.weight, p.epilogue, _normed(p) if rest else None)
         self.launches = [*self._input.launches, *self._gemm.launches]
         self.risk = self._gemm.risk
 
     def __call__(self, p: Linear) -> Tensor:
         a, row_scales = self._input(p)
-        return self._gemm.multiply(a, row_scales, p.weight, p.epilogue)
+        return self._gemm.multiply(a, row_scales, p.weight, p.epilogue, _normed(p) if self._norms else None)
 
 
 class ExpandedPlan(Plan):

@@ -122,6 +122,9 @@ class Linear(NamedTuple):
     weight: Weight
     epilogue: Epilogue
     row_scales: Tensor | None = None  # with these, `rows.x` holds codes that are quantized already
+    # For one row: one or two more weights, stored as the first is. Their outputs follow its own.
+    others: tuple[Weight, ...] = ()
+    gated: bool = False  # or the result is SiLU of the first weight's outputs, times the second's
 
     @property
     def dtype(self) -> torch.dtype:

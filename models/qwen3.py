@@ -1,14 +1,15 @@
 """Qwen3's decoder block for one new token.
 
 With the weights read directly, a token's time goes to launching small kernels. This puts the norms of q and k, their
-rope and both writes to the cache in one launch, in place of twelve, and the SwiGLU and both residuals in the GEMMs.
+rope and both writes to the cache in one launch, in place of twelve, and both residuals in the GEMMs. Where the
+weights allow it, each of the block's own norms shares a launch with the linears that read it, the SwiGLU included.
 
 ComfyUI may capture a call as a graph and replay it for later tokens. So with a fixed cache nothing here waits for the
 GPU, keeps memory or remembers a tensor's values, and the position is read on the device.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from ..kernels.plan import Declined
 from ..kernels.problems import NOMINAL_WIDTH
 from ..patches.allocations import unrecorded
 from ..patches.context import no_fallback
-from ..patches.linear import repeated_product
+from ..patches.linear import NormedProducts, repeated_product
 from ..patches.runs import KEY
 from . import Model
 
@@ -64,17 +65,44 @@ def _gain(norm: Any, x: Tensor) -> Tensor:
     return comfy.model_management.cast_to(norm.weight, x.dtype, x.device)
 
 
-def _normed(norm: Any, x: Tensor) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], _gain(norm, x), norm.eps)
+def _normed(norm: Any, x: Tensor, gain: Tensor) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], gain, norm.eps)
 
 
-class _Linears(dict[Any, Callable[..., Tensor]]):
+class _Linears:
     """A block's linears. It hangs on the block's cache of keys, and so lasts for one generation."""
 
+    def __init__(self) -> None:
+        self._products: dict[Any, Callable[..., Any]] = {}
+
     def __call__(self, linear: Any, x: Tensor, **epilogue: Tensor) -> Tensor:
-        if linear not in self:
-            self[linear] = repeated_product(linear, x, **epilogue)
-        return self[linear](x, **epilogue)
+        if linear not in self._products:
+            self._products[linear] = repeated_product(linear, x, **epilogue)
+        return self._products[linear](x, **epilogue)
+
+    def _together(self, linears: tuple[Any, ...], x: Tensor, gain: Tensor, eps: float, gated: bool) -> Tensor | None:
+        if (key := (linears, eps)) not in self._products:
+            self._products[key] = NormedProducts(linears, eps, gated)
+        return self._products[key](x, gain)
+
+    def qkv(self, norm: Any, attn: Any, x: Tensor) -> Sequence[Tensor]:
+        """As [batch, heads, 1, channels]."""
+        linears, gain, channels = (attn.q_proj, attn.k_proj, attn.v_proj), _gain(norm, x), attn.head_dim
+        by_head = len(x), -1, 1, channels
+        if (joined := self._together(linears, x, gain, norm.eps, False)) is not None:
+            return joined.view(by_head).split_with_sizes([linear.out_features // channels for linear in linears], 1)
+        rows = _normed(norm, x, gain)
+        return [self(linear, rows).view(by_head) for linear in linears]
+
+    def hidden(self, norm: Any, mlp: Any, x: Tensor) -> Tensor:
+        gate, up, gain = mlp.gate_proj, mlp.up_proj, _gain(norm, x)
+        swiglu = mlp.activation is torch.nn.functional.silu
+        if swiglu and (hidden := self._together((gate, up), x, gain, norm.eps, True)) is not None:
+            return hidden
+        rows = _normed(norm, x, gain)
+        if swiglu:
+            return self(up, rows, swiglu_gate=self(gate, rows))
+        return mlp.activation(self(gate, rows)) * self(up, rows)
 
 
 def _attend_growing(rope: Callable[..., Any], q: Tensor, cache: Any, attention: Callable[..., Tensor]) -> Tensor:
@@ -110,8 +138,7 @@ def _block(
     project = state.get(KEY) or state.setdefault(KEY, _Linears())
     comfy.ops.run_every_op()
 
-    rows, by_head = _normed(block.input_layernorm, x), (len(x), -1, 1, attn.head_dim)
-    q, k, v = (project(linear, rows).view(by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj))
+    q, k, v = project.qkv(block.input_layernorm, attn, x)
     rotations = _rotations(freqs_cis) if fixed else _shared_rotations(freqs_cis, cache[2])
     rope = partial(
         run_step, "fused_rope", q=q, k=k, v=v, freqs_cis=rotations, q_scale=_gain(attn.q_norm, x),
@@ -120,12 +147,7 @@ def _block(
     mixed = _attend_fixed(rope, q, cache) if fixed else _attend_growing(rope, q, cache, optimized_attention)
     stream = project(attn.o_proj, mixed, residual=x)
 
-    rows = _normed(block.post_attention_layernorm, stream)
-    gate = project(mlp.gate_proj, rows)
-    if mlp.activation is torch.nn.functional.silu:
-        hidden = project(mlp.up_proj, rows, swiglu_gate=gate)
-    else:
-        hidden = mlp.activation(gate) * project(mlp.up_proj, rows)
+    hidden = project.hidden(block.post_attention_layernorm, mlp, stream)
     result = project(mlp.down_proj, hidden, residual=stream, **{"out": x} if in_place else {})
     return result, cache if fixed else (cache[0], cache[1], cache[2] + 1)
 

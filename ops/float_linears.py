@@ -1,6 +1,6 @@
 """For each format, the linear with float rows that stock ComfyUI computes by dequantizing the whole weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Cal
     call = {"input": input, "bias": bias, "format": weight.format, "data": weight.data, "scale": weight.scale}
     if weight.block or weight.rotation:
         call |= weight._asdict()
+    return call
+
+
+def normed_call(input: Tensor, gain: Tensor, eps: float, weights: Sequence[Weight], gated: bool = False) -> Call:
+    """An RMS norm, then up to three weights that differ only in their data and scales. See `Linear.others`."""
+    call = float_call(input, weights[0]) | {"gain": gain, "eps": eps, "gated": gated}
+    for place, w in enumerate(weights[1:], 2):
+        call |= {f"data{place}": w.data, f"scale{place}": w.scale, f"block_scales{place}": w.block_scales}
     return call
 
 
@@ -43,11 +51,28 @@ def _problem(
     residual: Tensor | None = None,
     swiglu_gate: Tensor | None = None,
     out: Tensor | None = None,
+    gain: Tensor | None = None,
+    eps: float = 0.0,
+    gated: bool = False,
+    data2: Tensor | None = None,
+    scale2: Tensor | None = None,
+    block_scales2: Tensor | None = None,
+    data3: Tensor | None = None,
+    scale3: Tensor | None = None,
+    block_scales3: Tensor | None = None,
     **fields: Any,
 ) -> Linear:
     weight = Weight(format, data, scale, **fields)
     epilogue = Epilogue(input.dtype, bias, residual, swiglu_gate, 0, swiglu_gate is not None, out)
-    return Linear(Rows(input, rotation=weight.rotation), weight, epilogue)
+    if gain is None and data2 is None:
+        return Linear(Rows(input, rotation=weight.rotation), weight, epilogue)
+    rows = Rows(input, norm=None if gain is None else "rms", eps=eps, gain=gain, rotation=weight.rotation)
+    others: tuple[Weight, ...] = ()
+    if data2 is not None:
+        others += (Weight(format, data2, scale2, block_scales2, *weight[4:]),)
+    if data3 is not None:
+        others += (Weight(format, data3, scale3, block_scales3, *weight[4:]),)
+    return Linear(rows, weight, epilogue, None, others, gated)
 
 
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
@@ -58,8 +83,13 @@ def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
 
     def linear(**call: Any) -> Tensor:
         p = _problem(**call)
-        e = p.epilogue
-        y = torch.nn.functional.linear(p.rows.x, dequantize(**arguments(p.weight, e.dtype)), e.bias)
+        x, e = p.rows.x, p.epilogue
+        if p.rows.gain is not None:
+            x = torch.rms_norm(x, x.shape[-1:], p.rows.gain, p.rows.eps)
+        y = torch.nn.functional.linear(x, dequantize(**arguments(p.weight, e.dtype)), e.bias)
+        if p.others:
+            ys = [torch.nn.functional.linear(x, dequantize(**arguments(w, e.dtype))) for w in p.others]
+            y = with_epilogue(ys[0], swiglu_gate=y) if p.gated else torch.cat([y, *ys], -1)
         return with_epilogue(y, e.residual, e.gate, e.out)
 
     return linear
@@ -73,8 +103,18 @@ def _linear(name: str, format: Format) -> Op:
     def token(s: Sample, epilogue: tuple[str, ...], outputs: int, depth: int) -> Call:
         return build(s, 1, outputs, depth) | {name: s.normal(1, 1, s.outputs(outputs)) for name in epilogue}
 
+    def normed(s: Sample, lengths: tuple[int, ...], gated: bool = False) -> Call:
+        # A small row, so that leaving out the norm or its epsilon would show.
+        input, gain = s.normal(1, 1, 2560) / 256, s.near(1.0, 2560, dtype=s.dtype)
+        return normed_call(input, gain, 1e-6, [format.sample(s, s.outputs(n), 2560) for n in lengths], gated)
+
+    sharing = (
+        case("one token, norm, q, k and v", normed, lengths=(4096, 1024, 1024)),
+        case("one token, norm, gate and up", normed, lengths=(1024, 1024), gated=True),
+    )
     cases = (
         *linear_cases(build),
+        *(() if format.int8_linear else sharing),
         case("one token, SwiGLU", token, epilogue=("swiglu_gate",), outputs=1024, depth=2560),
         case("one token, residual", token, epilogue=("residual", "out"), outputs=1024, depth=4096),
     )

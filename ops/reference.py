@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.problems import Attention, Decode, Encode, Linear, Rope, Rows, Weight
+from ..kernels.problems import Attention, Decode, Encode, Epilogue, Linear, Rope, Rows, Weight
 from .op import as_tuple
 
 
@@ -159,6 +159,9 @@ def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
         y = torch.cat([functional.linear(piece, w, bias) for piece in pieces]).view(*x.shape[:-1], len(w))
     else:
         y = functional.linear(x, w, bias)
+    if p.others:
+        ys = [y, *(_linear(Linear(p.rows, other, Epilogue(e.dtype)), dtype)[0] for other in p.others)]
+        y = functional.silu(y) * ys[1] if p.gated else torch.cat(ys, -1)
     if e.gate is not None:
         gate = _by_token(e.gate, y.shape[-2] if e.split else 0, e.split).to(dtype)
         y *= functional.silu(gate) if e.swiglu else gate

@@ -1,6 +1,7 @@
 """Linears that stock ComfyUI would run by dequantizing the whole weight first, sent to the table's ops instead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor
 
 from ..dispatch.backend import takes
-from ..dispatch.decide import decision_for, traits_of
-from ..ops.float_linears import with_epilogue
+from ..dispatch.decide import decision_for, ours_leads, traits_of
+from ..dispatch.table import OPS
+from ..kernels.gemm import can_share_a_launch
+from ..kernels.problems import Weight
+from ..ops.float_linears import normed_call, with_epilogue
+from ..ops.op import Call
 from .borrow import Loan, borrow, is_dense, is_plain_linear
 from .context import no_fallback
 from .origin import is_stock
@@ -65,20 +70,85 @@ def repeated_product(layer: Any, example: Tensor, **epilogue: Tensor) -> Callabl
         return anew
     with loan as borrowed:
         op, call = borrowed.call(example)
-        gemm = decision_for(op, call | epilogue).run
-        # Detached, a parameter keeps its memory even if the layer is moved.
-        stored = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
-    del stored["input"]
-    weight, bias, form = layer.weight, layer.bias, _form(example, epilogue)
+        return _kept([layer], decision_for(op, call | epilogue).run, call, epilogue, anew)
 
-    def again(input: Tensor, **epilogue: Tensor) -> Tensor:
-        parameters = layer._parameters
-        same = parameters.get("weight") is weight and parameters.get("bias") is bias
-        if same and not (layer.weight_function or layer.bias_function) and _form(input, epilogue) == form:
-            return gemm(input=input, **stored, **epilogue)
-        return anew(input, **epilogue)
+
+def _kept(
+    layers: Sequence[Any], gemm: Callable[..., Tensor], call: Call, rest: dict[str, Tensor], anew: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Repeats a call on resident weights with a new input and a new `rest`, until the layers or the layouts change."""
+    form = _form(call["input"], rest)
+    # Detached, a parameter keeps its memory even if the layer is moved.
+    stored = {
+        name: value.detach() if isinstance(value, Tensor) else value
+        for name, value in call.items()
+        if name != "input" and name not in rest
+    }
+    held = [(layer, layer.weight, layer.bias) for layer in layers]
+
+    def again(input: Tensor, **rest: Tensor) -> Any:
+        for layer, weight, bias in held:
+            parameters = layer._parameters
+            same = parameters.get("weight") is weight and parameters.get("bias") is bias
+            if not same or layer.weight_function or layer.bias_function:
+                return anew(input, **rest)
+        return gemm(input=input, **stored, **rest) if _form(input, rest) == form else anew(input, **rest)
 
     return again
+
+
+def _is_paged_in(layer: Any) -> bool:
+    """Whether dynamic VRAM holds its weight in place until the block ends. A loan then moves and merges nothing."""
+    return bool(vars(layer).get("_prefetch", {}).get("resident"))
+
+
+class NormedProducts:
+    """One row's RMS norm and two or three layers without hooks, in one launch, many times in one run.
+
+    A call gives the layers' results side by side, or if `gated` their SwiGLU. It gives None, and has done nothing,
+    unless all the weights are on the GPU together and stored alike, and our GEMM is the choice for them.
+    """
+
+    def __init__(self, layers: Sequence[Any], eps: float, gated: bool = False) -> None:
+        self._layers, self._eps, self._gated = layers, eps, gated
+        self._possible = all(is_plain_linear(layer) and layer.bias is None for layer in layers)
+        self._again: Callable[..., Tensor | None] | None = None
+
+    def __call__(self, input: Tensor, gain: Tensor) -> Tensor | None:
+        if self._again and (result := self._again(input, gain=gain)) is not None:
+            return result
+        self._again = None
+        if not self._possible or input.numel() != input.shape[-1]:
+            return None
+        # Asked first because it is quick: a weight that is streamed for each call gets here for every token.
+        if not all(_is_paged_in(layer) or layer.weight.device == input.device for layer in self._layers):
+            return None
+        result = self._borrowing(input, gain)
+        self._possible = result is not None
+        return result
+
+    def _borrowing(self, input: Tensor, gain: Tensor) -> Tensor | None:
+        with ExitStack() as stack:
+            weights, resident = [], True
+            for layer in self._layers:
+                loan = _direct_loan(layer, input)
+                if loan is None or not (loan.resident or _is_paged_in(layer)):
+                    return None
+                weight = stack.enter_context(loan).weight
+                if not isinstance(weight, Weight):
+                    return None
+                weights.append(weight)
+                resident &= loan.resident
+            op = OPS[weights[0].format.float_linear or ""]
+            if not (can_share_a_launch(weights) and ours_leads(op, input, 1)):
+                return None
+            call = normed_call(input, gain, self._eps, weights, self._gated)
+            decision = decision_for(op, call)
+            if decision.implementation not in op.plans:
+                return None
+            if resident:
+                self._again = _kept(self._layers, decision.run, call, {"gain": gain}, lambda *_, **__: None)
+            return decision.run(**call)
 
 
 def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
