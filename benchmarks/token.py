@@ -1,11 +1,12 @@
 """One token of Qwen3-VL-4B, as Krea2's prompt enhancer generates it, at full size with random weights."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import comfy_kitchen
@@ -17,8 +18,8 @@ from .choices import pack, stock, stock_backends
 
 PROMPT = "A lighthouse on a rocky coast at dusk, seen from a small boat."
 SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
-WARM, PROFILED = 2, 2  # tokens; the second is the one that is captured
-ROUNDS = 2
+WARM, PROFILED = 2, 1  # tokens; the second is the one that is captured
+CLOSE = 1.15  # a stock choice within this factor of the fastest in the first round goes on
 
 
 def _generate(clip: Any, tokens: int, at_token: Callable[[int], None]) -> None:
@@ -59,7 +60,7 @@ def _on_the_gpu(clip: Any) -> dict[str, Any]:
 class _Host(NamedTuple):
     name: str
     active: Callable[[], AbstractContextManager[Any]]
-    timed: int  # tokens in a round
+    timed: tuple[int, int]  # tokens in the first round and in the second
 
 
 def _hosts(clip: Any) -> list[_Host]:
@@ -67,18 +68,24 @@ def _hosts(clip: Any) -> list[_Host]:
     import comfy.model_management
     from comfy.text_encoders import llama
 
-    hosts = [_Host("Python", nullcontext, 8)]
+    hosts = [_Host("Python", nullcontext, (3, 8))]
     if hasattr(llama, "FixedKV") and comfy_kitchen.flash_attention_decode_is_available(clip.patcher.load_device):
         from ..testbed.generation import newer_generation
 
-        hosts.append(_Host("replay", partial(newer_generation, clip), 24))
+        hosts.append(_Host("replay", partial(newer_generation, clip), (12, 32)))
         if comfy.model_management.supports_fp8_compute(clip.patcher.load_device):
-            hosts.append(_Host("replay, fp8 matmul", partial(newer_generation, clip, quantized_matmul=True), 24))
+            hosts.append(_Host("replay, fp8 matmul", partial(newer_generation, clip, quantized_matmul=True), (12, 32)))
     return hosts
 
 
+def _contenders(walls: dict[str, list[float]]) -> list[str]:
+    """The pack, and each stock choice that may be the fastest. By the best token, because noise only adds time."""
+    best = {name: min(times) for name, times in walls.items() if name != "pack"}
+    return ["pack", *(name for name, ms in best.items() if ms <= CLOSE * min(best.values()))]
+
+
 def measure() -> list[dict[str, Any]]:
-    """Speed-ups are over the fastest stock choice on the same host."""
+    """Speed-ups are over the fastest stock choice on the same host. One that is far behind is not profiled."""
     import_comfyui()
     from ..testbed import models
 
@@ -88,18 +95,26 @@ def measure() -> list[dict[str, Any]]:
     }
     # Wall time is partly the CPU's, which drifts, so the choices take turns. It comes first: a profiler, once it has
     # run, slows every later launch.
-    walls: dict[tuple[_Host, str], list[float]] = {pair: [] for pair in product(_hosts(clip), choices)}
-    for host, name in progress("Generating", [*walls] * ROUNDS):
+    walls: dict[tuple[_Host, str], list[float]] = {}
+    finalists: list[tuple[_Host, str]] = []
+    for host in progress("Trying each choice", _hosts(clip)):
+        for name in choices:
+            with host.active(), choices[name]():
+                walls[host, name] = _wall_ms(clip, host.timed[0])
+        finalists += [(host, name) for name in _contenders({name: walls[host, name] for name in choices})]
+    for host, name in progress("Generating", finalists):
         with host.active(), choices[name]():
-            walls[host, name] += _wall_ms(clip, host.timed)
+            walls[host, name] += _wall_ms(clip, host.timed[1])
     rows: list[dict[str, Any]] = []
     for (host, name), times in walls.items():
-        with host.active(), choices[name]():
-            rows.append({"host": host.name, "choice": name, "wall ms": statistics.median(times), **_on_the_gpu(clip)})
+        rows.append({"host": host.name, "choice": name, "tokens": len(times), "wall ms": statistics.median(times)})
+        if (host, name) in finalists:
+            with host.active(), choices[name]():
+                rows[-1] |= _on_the_gpu(clip)
     del clip, walls, host
     models.free()
     for first in range(0, len(rows), len(choices)):
         ours, *peers = rows[first : first + len(choices)]
         for clock in ("wall", "GPU"):
-            ours[f"{clock} speed-up"] = min(peer[f"{clock} ms"] for peer in peers) / ours[f"{clock} ms"]
+            ours[f"{clock} speed-up"] = min(peer.get(f"{clock} ms", math.inf) for peer in peers) / ours[f"{clock} ms"]
     return rows

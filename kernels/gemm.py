@@ -256,6 +256,8 @@ class GemmPlan(Plan):
         by_row = self._strides.planned(a, e.residual, e.gate)
         rows, strides = self._strides.rows, self._strides.values
         tile = _tile(gpu, a.dtype, weight, rows)
+        if normed:
+            tile = tile._replace(unroll=gpu.tuning.normed_unroll)
         if normed and not normed.gated:
             # Weight rows that share a program share the norm's work, as a gate and its partner do. No tile may
             # cross from one weight to the next.

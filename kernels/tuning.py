@@ -71,6 +71,7 @@ class Tuning(NamedTuple):
     stream_values: int = 32  # elements a thread encodes or decodes
     one_row: Tile = Tile(1, 1, 512, 1, 1, unroll=5)  # multiply-adds: matrix units would idle 15 rows of 16
     codebook_unroll: int = 3  # at most, for a weight with a codebook: more spills inside the loop on gfx11 and gfx12
+    normed_unroll: int = 1  # with a norm, whose step has twice the loads: 5 take all of RDNA's registers
     int8: Tiles = Tiles(Tile(16, 32, 128, 2), Tile(64, 64, 64, 4), Tile(64, 64, 64, 4))
     other_int8: tuple[Tile, ...] = ()  # for large products, the self-test times the first two that Triton suits
     packed: Tiles = Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 32, 32, 4, 1), Tile(64, 32, 32, 4, 1))
@@ -165,6 +166,7 @@ NVIDIA = Tuning(
     vae_attention=Tile(128, 128, 64, 4, 3),
     band=16,
     codebook_unroll=5,
+    normed_unroll=5,
     launch_work=2**44,
 )
 # These tiles take more shared memory than other NVIDIA cards have.

@@ -3,6 +3,7 @@
 import importlib
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import comfy_aimdo.control
 
@@ -30,6 +31,8 @@ def compare(quantized_matmul):
     from host.helpers import bound, difference, ours
     from host.test_text_encoder import generate
 
+    from comfyui_amd_kernels.kernels.plan import Launch
+
     clip = tiny.clip("fp8")
     model = clip.cond_stage_model.qwen3vl_4b.transformer.model
     model.fixed_kv = model.prefetch_dynamic_vbars = model.graph_dynamic_vbar_blocks = True
@@ -47,7 +50,15 @@ def compare(quantized_matmul):
         if quantized_matmul and hasattr(layer, "quant_format"):
             layer._full_precision_mm = False
     fused, binding = bound(clip, fusion="triton")
-    errors = list(map(difference, replayed(fused), wanted))
+    constants, launch = set(), Launch.__call__
+
+    def noted(self, *tensors):
+        constants.update(self.variant[3])
+        launch(self, *tensors)
+
+    with mock.patch.object(Launch, "__call__", noted):
+        errors = list(map(difference, replayed(fused), wanted))
+    assert ("GATED", True) in constants, "gate and up did not share a launch"
     print(errors, binding.scope.served)
     assert [way for name, way in binding.scope.served if name == "qwen3_token"] == ["fused"]
     assert ours(binding) >= {"fp8_linear", "fused_rope"} and max(errors) < (0.15 if quantized_matmul else 0.06)

@@ -70,7 +70,7 @@ def test_one_row_is_not_quantized_for_a_card_with_fp8_units(tiny, host, launches
     with host.newer_generation(clip, None, quantized_matmul=True):
         generate(bound(clip, fusion="triton")[0], 3)
     kernels = [launch.kernel.__name__ for launch in launches]
-    assert kernels.count("encode_kernel") == 3 * 7 and kernels.count("gemm_kernel") == 2 * 3 * 7
+    assert kernels.count("encode_kernel") == 3 * 7 and kernels.count("gemm_kernel") == 2 * 3 * 4
 
 
 def test_with_our_linear_off_one_row_stays_in_the_cards_format(tiny, host):

@@ -63,6 +63,37 @@ def test_new_tokens_run_fused(tiny, launches, format):
     assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 3 * 3  # not for the prompt
 
 
+@pytest.mark.parametrize(
+    ("change", "gemms"), [(None, 4), ("paged in", 4), ("streamed", 7), ("another format", 6), ("patched later", 4)]
+)
+def test_a_norm_and_its_linears_share_a_launch_if_they_can(tiny, launches, monkeypatch, change, gemms):
+    clip = tiny.clip("fp8", num_hidden_layers=1)
+    model = clip.cond_stage_model.qwen3vl_4b.transformer.model
+    block, tokens = model.layers[0], []
+    if change == "another format":
+        other = tiny.clip("fp8_e5m2", num_hidden_layers=1).cond_stage_model.qwen3vl_4b.transformer.model
+        block.self_attn.k_proj = other.layers[0].self_attn.k_proj
+
+    def after_token(*_):
+        tokens.append([launch.kernel.__name__ for launch in launches].count("gemm_kernel"))
+        if change == "patched later" and len(tokens) == 2:
+            block.mlp.up_proj.weight_function = [torch.neg]
+
+    def logits(clip):
+        tokens.clear()
+        block.mlp.up_proj.weight_function = []
+        return generate(clip, 3)
+
+    model.norm.register_forward_hook(after_token)
+    wanted = logits(bound(clip, enabled=False)[0])
+    if change in ("paged in", "streamed"):  # as dynamic VRAM marks its layers
+        monkeypatch.setattr("comfyui_amd_kernels.patches.borrow.Loan.resident", False)
+        for layer in block.modules():
+            vars(layer)["_prefetch"] = {"resident": change == "paged in"}
+    assert all(map(close, logits(bound(clip, fusion="triton")[0]), wanted))
+    assert tokens[1] - tokens[0] == gemms
+
+
 def test_no_weight_is_held_after_a_generation(tiny):
     clip, binding = bound(tiny.clip("fp8"), fusion="triton")
     generate(clip, 3)

@@ -13,7 +13,7 @@ from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.kernels.problems import FLOATS, Decode, Epilogue, Linear, Rows, Weight
 from comfyui_amd_kernels.kernels.rows import RowsPlan
 from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
-from comfyui_amd_kernels.ops.float_linears import float_call
+from comfyui_amd_kernels.ops.float_linears import float_call, normed_call
 from comfyui_amd_kernels.ops.int8 import linear_call
 from comfyui_amd_kernels.ops.reference import formula, hadamard, meaning
 from harness import (
@@ -183,6 +183,44 @@ def test_a_linear_with_float_rows_takes_a_tokens_epilogues(seed):
         result = ours(format.float_linear, **call, **epilogue)
         assert result is epilogue.get("out", epilogue.get("swiglu_gate", result))
         assert_rounded(result, want, noise=torch.finfo(draw.dtype).eps + 1e-5, size=float(y.abs().max()))
+
+
+def _dequantized(weight):
+    """By comfy-kitchen, so that a mistake in our reading of a format would show."""
+    return eager(weight.format.dequantizer, **weight.format.dequantizer_call(weight, torch.float32)).double()
+
+
+@seeds(24)
+def test_one_row_is_normed_and_meets_several_weights_in_one_launch(seed, launches, bounds_checked):
+    draw = Draw(seed)
+    format = draw.pick(*(each for each in BY_QUANT_FORMAT.values() if each.float_linear and not each.int8_linear))
+    gated, depth, eps = seed % 3 == 0, draw.pick(32, 96, 512, 608), draw.pick(1e-6, 0.5)
+    lengths = [draw.pick(1, 5)] * 2 if gated else [draw.pick(1, 2, 3, 4, 6) for _ in range(draw.pick(1, 2, 3, 3))]
+    weights = [format.sample(draw, length, depth) for length in lengths]
+    x, gain = draw.view(draw.normal(1, 1, depth) * draw.pick(1e-3, 1, 300)), draw.normal(depth)
+    gpu = tuned(draw.pick(*TUNINGS))
+    result = planned(format.float_linear, normed_call(x, gain, eps, weights, gated), gpu)
+
+    assert [launch.kernel.__name__ for launch in launches] == ["gemm_kernel"]
+    rows = x.double() / (x.double().square().mean() + eps).sqrt() * gain.double()
+    ys = [rows @ _dequantized(weight).T for weight in weights]
+    want = ys[0] / (1 + (-ys[0]).exp()) * ys[1] if gated else torch.cat(ys, -1)
+    assert_rounded(result, want, size=float(rows.square().mean().sqrt()))
+
+
+def test_weights_that_cannot_share_a_launch_are_refused():
+    draw = Draw(0, torch.bfloat16)
+    x, gain, w = draw.normal(1, 64), draw.normal(64), E4M3.sample(draw, 4, 64)
+    for error, call in (
+        (Declined, normed_call(draw.normal(2, 64), gain, 1e-6, [w, w])),
+        (Declined, normed_call(x, gain, 1e-6, [w, w._replace(data=w.data.T.contiguous().T)])),
+        (Declined, normed_call(x, gain, 1e-6, [w, w]) | {"bias": draw.normal(8)}),
+        (ValueError, normed_call(x, gain[:32], 1e-6, [w, w])),
+        (ValueError, normed_call(x, gain, 1e-6, [w, E4M3.sample(draw, 4, 32)])),
+        (ValueError, normed_call(x, gain, 1e-6, [w, E4M3.sample(draw, 3, 64)], gated=True)),
+    ):
+        with pytest.raises(error):
+            planned("fp8_linear", call)
 
 
 @pytest.mark.parametrize("tiles_a_launch", [1, 4, 7])
