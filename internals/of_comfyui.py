@@ -22,6 +22,12 @@ def loaded_dtype(weight: Tensor) -> Any:
     return getattr(weight, "_model_dtype", weight.dtype)
 
 
+def is_paged_in(layer: Any) -> bool:
+    """Whether dynamic VRAM holds its weight in place until the block ends. A loan then moves and merges nothing."""
+    state = vars(layer).get("_prefetch")
+    return isinstance(state, dict) and bool(state.get("resident"))
+
+
 def convolves_in_kitchen() -> bool:
     """Releases after 0.33 send fp16 convolutions to comfy-kitchen."""
     return hasattr(comfy.ops, "_fp16_linear_wanted")

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from itertools import product
 
-import comfy_kitchen
 import torch
 from torch import Tensor
 
+from ..internals.of_kitchen import ROPE_CHECK, check_rope_in_place
+from ..kernels.plan import Declined
 from ..kernels.problems import Rope
 from .op import Call, Op, case, timed
 from .sample import KREA2_TOKENS, Sample
@@ -41,8 +42,9 @@ def _problem(norm: bool, single: bool, split_half: bool, in_place: bool) -> Call
 
 
 def _refuse_overlap(p: Rope) -> Rope:
-    # Only the kitchens that have in-place ops have this module, which their eager backend imports.
-    comfy_kitchen._rope_utils.check_rope_inplace(*p.xs, readonly=(p.freqs, *p.gains))
+    if ROPE_CHECK.misfit:
+        raise Declined(ROPE_CHECK.misfit)
+    check_rope_in_place(*p.xs, readonly=(p.freqs, *p.gains))
     return p
 
 

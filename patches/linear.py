@@ -13,6 +13,8 @@ from torch import Tensor
 from ..dispatch.backend import takes
 from ..dispatch.decide import decision_for, ours_leads, traits_of
 from ..dispatch.table import OPS
+from ..internals.of_comfyui import is_paged_in
+from ..internals.of_torch import parameters_of
 from ..kernels.gemm import can_share_a_launch
 from ..kernels.problems import Weight
 from ..ops.float_linears import normed_call, with_epilogue
@@ -88,18 +90,13 @@ def _kept(
 
     def again(input: Tensor, **rest: Tensor) -> Any:
         for layer, weight, bias in held:
-            parameters = layer._parameters
+            parameters = parameters_of(layer)
             same = parameters.get("weight") is weight and parameters.get("bias") is bias
             if not same or layer.weight_function or layer.bias_function:
                 return anew(input, **rest)
         return gemm(input=input, **stored, **rest) if _form(input, rest) == form else anew(input, **rest)
 
     return again
-
-
-def _is_paged_in(layer: Any) -> bool:
-    """Whether dynamic VRAM holds its weight in place until the block ends. A loan then moves and merges nothing."""
-    return bool(vars(layer).get("_prefetch", {}).get("resident"))
 
 
 class NormedProducts:
@@ -121,7 +118,7 @@ class NormedProducts:
         if not self._possible or input.numel() != input.shape[-1]:
             return None
         # Asked first because it is quick: a weight that is streamed for each call gets here for every token.
-        if not all(_is_paged_in(layer) or layer.weight.device == input.device for layer in self._layers):
+        if not all(is_paged_in(layer) or layer.weight.device == input.device for layer in self._layers):
             return None
         result = self._borrowing(input, gain)
         self._possible = result is not None
@@ -132,7 +129,7 @@ class NormedProducts:
             weights, resident = [], True
             for layer in self._layers:
                 loan = _direct_loan(layer, input)
-                if loan is None or not (loan.resident or _is_paged_in(layer)):
+                if loan is None or not (loan.resident or is_paged_in(layer)):
                     return None
                 weight = stack.enter_context(loan).weight
                 if not isinstance(weight, Weight):
@@ -169,15 +166,15 @@ def install(patches: Patches) -> None:
         kind = operations.Linear
         if kind not in kinds:
             kinds.add(kind)
-            kind._amd_kernels_patches = Patches()
-            kind._amd_kernels_patches.wrap(kind, "forward_comfy_cast_weights", _linear)
+            kind.amd_kernels_patches = Patches()
+            kind.amd_kernels_patches.wrap(kind, "forward_comfy_cast_weights", _linear)
         return operations
 
     @patches.callback
     def undo() -> None:
         for kind in kinds:
-            kind._amd_kernels_patches.close()
-            del kind._amd_kernels_patches
+            kind.amd_kernels_patches.close()
+            del kind.amd_kernels_patches
 
     patch(comfy.ops.disable_weight_init)
     patches.wrap(comfy.ops, "mixed_precision_ops", lambda original, *args, **kwargs: patch(original(*args, **kwargs)))
