@@ -82,6 +82,10 @@ def _activated_call(s: Sample, rows: int, activation: str, columns: int, lead: i
     return {"x": x, "activation": activation, **second, "lead": first if lead else None, **output}
 
 
+def _plain_call(s: Sample, rows: int, columns: int, **output: Any) -> Call:
+    return {"x": s.normal(1, s.rows(rows), columns), **output}
+
+
 def _residual_call(s: Sample, rows: int) -> Call:
     x, residual = (s.normal(1, s.rows(rows), 6144) for _ in range(2))
     return {"x": x, "scale": _modulation(s, 1, 6144, False), "base": 0.0, "shift": residual, "in_place": True}
@@ -114,6 +118,8 @@ def _gemm_call(
     call = {"codes": s.codes(batch, rows, depth), "row_scales": s.near(0.01, batch, rows, 1), "dtype": s.dtype}
     call |= format.sample(s, outputs, depth)._asdict()
     call["bias"] = s.normal(outputs) if ending == "split" else None
+    if ending == "plain":
+        return call
     if ending == "swiglu":
         return call | {"gate": s.normal(batch, rows, outputs), "swiglu": True}
     gate = _modulation(s, batch, outputs, ending == "split")
@@ -126,6 +132,8 @@ def _gemm_cases(format: Format) -> tuple[Any, ...]:
         case("a few rows", _gemm_call, "time", rows=7, format=format),
         case("SwiGLU", _gemm_call, rows=1001, format=format, ending="swiglu", outputs=1008),
         case("style reference", _gemm_call, rows=501, format=format, ending="split", outputs=1008, batch=2),
+        case("Krea2, no epilogue", _gemm_call, "compile", rows=2101, format=format, ending="plain"),
+        case("Krea2, down projection", _gemm_call, "compile", rows=2101, format=format, depth=16384),
         case("Krea2, residual", _gemm_call, "bench", rows=KREA2_TOKENS, format=format),
         case("Krea2, SwiGLU", _gemm_call, "bench", rows=KREA2_TOKENS, format=format, ending="swiglu", outputs=16384),
     )
@@ -148,6 +156,7 @@ _ROWS_CASES = (
     case("attention beside GELU", _activated_call, rows=77, **_FLUX_MLP, **_INT8),
     case("gate and residual", _residual_call, rows=77),
     case("Flux.2", _activated_call, "compile", rows=77, activation="swiglu", columns=18432, lead=6144, **_INT8),
+    case("Krea2, down projection", _plain_call, "compile", rows=2101, columns=16384, **_INT8),
     case("Krea2, norm", _normed_call, "bench", rows=KREA2_TOKENS, **_INT8),
     case("Flux, attention beside GELU", _activated_call, "bench", rows=KREA2_TOKENS, **_FLUX_MLP, **_INT8),
 )

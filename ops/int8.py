@@ -175,6 +175,12 @@ def _stored_call(s: Sample, rows: int, columns: int, rotate: bool, typed: bool) 
     return call | ({"output_dtype_code": DTYPE_TO_CODE[s.dtype]} if typed else {})
 
 
+def _with_down_projection(build: Any, **options: Any) -> tuple[Any, ...]:
+    """Krea2's widest weight has binaries of its own."""
+    down = case("Krea2, N 2101, K 16384", build, "compile", rows=2101, columns=16384, rotate=True, **options)
+    return *stream_cases(build, rotate=True, **options), down
+
+
 def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = DIRECT) -> Op:
     return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True)
 
@@ -186,12 +192,12 @@ def _streaming(problem: Any, plans: Plans, cases: tuple[Any, ...]) -> Op:
 OPS = (
     _streaming(quantize_int8_rowwise, ROWS, _row_cases(rotate=False)),
     _streaming(quantize_and_rotate_rowwise, ROWS, _row_cases(rotate=True)),
-    _streaming(quantize_int8_convrot_weight, ROWS, stream_cases(_merged_call, rotate=True)),
+    _streaming(quantize_int8_convrot_weight, ROWS, _with_down_projection(_merged_call)),
     _streaming(quantize_int8_tensorwise, ENCODE, stream_cases(_merged_call, rotate=False)),
     _streaming(dequantize_int8_simple, DECODE, stream_cases(_stored_call, rotate=False, typed=False)),
     _streaming(dequantize_int8_simple_dtype, DECODE, stream_cases(_stored_call, rotate=False, typed=True)),
     _streaming(dequantize_int8_convrot_weight, DECODE, stream_cases(_stored_call, rotate=True, typed=False)),
-    _streaming(dequantize_int8_convrot_weight_dtype, DECODE, stream_cases(_stored_call, rotate=True, typed=True)),
+    _streaming(dequantize_int8_convrot_weight_dtype, DECODE, _with_down_projection(_stored_call, typed=True)),
     _linear(
         int8_linear,
         (
