@@ -14,6 +14,9 @@ from .op import Call, Op, case
 from .sample import Sample
 from .shared import DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, linear_cases, linear_input
 
+# Four fp32 roundings. A norm's divisor is common to all of a row's outputs, so its error does not average out.
+_SHARED_ROUNDING = 2**-21
+
 
 def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Call:
     """The weight goes as its fields, because a decision looks at each tensor of a call. Each one takes time there."""
@@ -119,8 +122,9 @@ def _linear(name: str, format: Format) -> Op:
         case("one token, residual", token, epilogue=("residual", "out"), outputs=1024, depth=4096),
     )
     return Op(
-        name, "linear", _problem, DIRECT_OR_EXPANDED, cases, EXPAND_FOR_MANY_ROWS, _stock, needs=format.dequantizer
-    )
+        name, "linear", _problem, DIRECT_OR_EXPANDED, cases, EXPAND_FOR_MANY_ROWS, _stock,
+        needs=format.dequantizer, tolerance=0.0 if format.int8_linear else _SHARED_ROUNDING,
+    )  # fmt: skip
 
 
 OPS = tuple(_linear(name, format) for name, format in first_by(lambda format: format.float_linear).items())
