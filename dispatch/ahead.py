@@ -19,4 +19,5 @@ def compile_ahead(work: Callable[[], object]) -> None:
     dry = current_scope().dry_run()
     with suppress(Exception), dry.active():
         work()
-    precompile(dry.withheld or ())
+    with suppress(Exception):  # each is compiled at its first call then
+        precompile(dry.withheld or ())

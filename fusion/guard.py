@@ -241,7 +241,7 @@ class Guard:
 
     def _prepare(self, kind: Kind, block: Any, x: Tensor, call: Arguments, key: Any) -> tuple[Effect, ...]:
         """For a run's first call of this form. Gives the stock block's effects on its streams, if it has any."""
-        _, form, _, overridden = key
+        form, overridden = key[1], key[3] or bool(kind.code.foreign_attention)
         if self.fusion.requires:
             self.fusion.requires(block, x)
         named = call.named()
@@ -249,7 +249,7 @@ class Guard:
         if form not in kind.proofs:
             if capturing:
                 raise Declined("its first call is being captured in a graph")
-            kind.proofs[form] = self._prove(block, x, call, named)
+            kind.proofs[form] = self._prove(kind, block, x, call, named)
         proof: Proof = kind.proofs[form]
         if proof.failure:
             raise Declined(proof.failure)
@@ -271,14 +271,15 @@ class Guard:
         twin = StandIn(Sample(x.device, x.dtype), self.fusion.calls, real=True).of(block)
         self._call(twin, x, call.args, call.kwargs)
 
-    def _prove(self, block: Any, x: Tensor, call: Arguments, named: dict[str, Any]) -> Proof:
+    def _prove(self, kind: Kind, block: Any, x: Tensor, call: Arguments, named: dict[str, Any]) -> Proof:
         if (probe := self.fusion.probe) is None:
-            return Proof()
+            return Proof(same_attention_call=not kind.code.foreign_attention)
 
         def run(side: Probe) -> None:
             side.block = StandIn(Sample(x.device, x.dtype), self.fusion.calls, side.heard).of(block)
             try:
-                probe(side, **named)
+                with side.in_place_of(kind.code.foreign_attention):
+                    probe(side, **named)
             finally:
                 side.block = None  # it refers to the probe, and a cycle would keep the real call's tensors alive
 

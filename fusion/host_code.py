@@ -22,6 +22,10 @@ _COMFY = folder_of(comfy.ops)
 # Fused code calls these as the stock block does, so what they call in turn is not skipped.
 _SHARED_MODULES = {"comfy.model_management", "comfy.memory_management", "comfy.ldm.modules.attention"}
 _SHARED_FUNCTIONS = {"cast_bias_weight", "uncast_bias_weight"}
+# They compute no values, and packs that manage memory wrap them.
+_HOUSEKEEPING = {"soft_empty_cache", "get_free_memory", "raise_non_oom", "throw_exception_if_processing_interrupted"}
+# Fused code calls a model's attention function by the same name, so another pack may set it.
+_ATTENTION = {"optimized_attention", "optimized_attention_masked"}
 
 
 class Entry(NamedTuple):
@@ -42,6 +46,7 @@ class HostCode:
         self.names: set[str] = set()  # that this code may read from a module
         self.proofs: dict[str, dict[Hashable, Any]] = {}  # by the settings, and then by the form of the call
         self.kitchen_ops: set[Op] = set()
+        self.foreign_attention: set[tuple[ModuleType, str]] = set()
         self._found: dict[tuple[Any, str], Any] = {}
         self._visited: set[FunctionType] = set()
         skipped = set(skipped)
@@ -114,8 +119,11 @@ class HostCode:
             if not (isinstance(owner, ModuleType) and is_host_module(owner)):
                 return
             value = vars(owner).get(name)
-            if not (callable(value) or isinstance(value, ModuleType)):
+            if name in _HOUSEKEEPING or not (callable(value) or isinstance(value, ModuleType)):
                 return
+            if name in _ATTENTION and not is_stock(value):
+                self._found[owner, name] = value
+                return self.foreign_attention.add((owner, name))
             self._watch(owner, name)
             if callable(value):
                 if owner.__name__.startswith("comfy_kitchen") and name in OPS:

@@ -7,9 +7,12 @@ a wrong update behind a few huge channels, and need the stock block's memory.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from inspect import Signature
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +118,22 @@ class Probe(Sample):
         scores = q.float() @ k.mT * (kwargs.get("scale") or q.shape[-1] ** -0.5)
         out = (scores.softmax(-1) @ v).to(q.dtype)
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
+
+    @contextmanager
+    def in_place_of(self, functions: Iterable[tuple[ModuleType, str]]) -> Iterator[None]:
+        """Takes this thread's calls of other packs' attention functions, and notes which of them was meant."""
+
+        def either(theirs: Callable[..., Tensor], place: str, *args: Any, **kwargs: Any) -> Tensor:
+            if not proving.get():
+                return theirs(*args, **kwargs)
+            self.log["foreign attention"].append(place)
+            return self.attention(*args, **kwargs)
+
+        with ExitStack() as undo:
+            for module, name in functions:
+                undo.callback(setattr, module, name, theirs := getattr(module, name))
+                setattr(module, name, partial(either, theirs, f"{module.__name__}.{name}"))
+            yield
 
     def heard(self, layer: str, x: Tensor) -> None:
         self.log[layer].append(_record(x))

@@ -88,7 +88,8 @@ MODEL = Model(
         _fusion("VAE block", _of("ResnetBlock"), _block, probe_pixels, BLOCK_OPS, **_UNLESS_STRIPS),
         _fusion("VAE upsampling", _of("Upsample"), _upsample, probe_pixels, ("conv",), **_UNLESS_STRIPS),
         _fusion("VAE downsampling", _of("Downsample"), _downsample, probe_pixels, ("conv",), **_UNLESS_STRIPS),
-        _fusion("VAE attention", _of("AttnBlock"), images.attention_block, probe_pixels, ("vae_attention",)),
+        # It runs the host's own code around our attention, so any layers will do: video VAEs have 3-D ones.
+        _fusion("VAE attention", _of("AttnBlock"), images.attention_block, probe_pixels, ("vae_attention",), vet=None),
         _fusion(
             "group norm", "comfy.ops:disable_weight_init.GroupNorm", _norm, _probe_norm, (), ("input",),
             applies=images.in_known_model,

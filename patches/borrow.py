@@ -212,6 +212,8 @@ def borrow(layer: Any, input: Tensor) -> Loan | str:
     gemm = vars(layer).get(INNER_FORWARD) or getattr(type(layer), INNER_FORWARD, None)
     if gemm and not is_stock(gemm):
         return "another pack computes its GEMM"
+    if not is_stock(comfy.ops.cast_bias_weight):
+        return "another pack lends its weight"
     if not is_plain(input) or input.dtype not in FLOATS:
         return "its input is not plain floats"
     if type(tensor) in PLAIN_TENSORS and tensor.dtype in FLOATS:

@@ -51,6 +51,49 @@ def test_a_function_that_is_replaced_in_mid_run_is_noticed(comfyui, device, monk
     assert difference(after, call(block, OFF, arguments)[0]) < 1e-5 < 0.05 < difference(before, after)
 
 
+@pytest.mark.parametrize("kind", ["krea2", "double", "single"])
+def test_a_models_attention_function_may_be_another_packs(comfyui, device, monkeypatch, kind):
+    from comfy.ldm.flux import math
+    from comfy.ldm.krea2 import model
+
+    block, arguments = build(comfyui, device, kind)
+    owner, name = (model, "optimized_attention_masked") if kind == "krea2" else (math, "optimized_attention")
+    stock, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda q, *args, **kwargs: calls.append(q.shape) or -stock(q, *args, **kwargs))
+    (ours, served), (expected, _) = (call(block, setting, arguments) for setting in (OURS, OFF))
+    assert paths(served)[0] and not paths(served)[1] and calls == [calls[0]] * 4
+    assert difference(joined(ours), joined(expected)) < 1e-4
+
+
+def test_a_pack_that_lends_the_weights_is_not_skipped(tiny, comfyui, monkeypatch):
+    lend = comfyui.ops.cast_bias_weight
+
+    def doubling(layer, *args, **kwargs):
+        weight, *rest = lend(layer, *args, **kwargs)
+        return weight.dequantize() * 2 if hasattr(layer, "quant_format") else weight, *rest
+
+    monkeypatch.setattr(comfyui.ops, "cast_bias_weight", doubling)
+    ours, expected, _ = both(tiny.model("krea2", "fp8"))
+    assert_close(ours, expected, quantized=True)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_a_vaes_attention_is_ours_in_video_and_beside_a_memory_manager(comfyui, device, monkeypatch, launches, axes):
+    from comfy.ldm.modules.diffusionmodules import model
+
+    for name in ("get_free_memory", "soft_empty_cache"):
+        helper = getattr(comfyui.model_management, name)
+        monkeypatch.setattr(comfyui.model_management, name, lambda *args, helper=helper: helper(*args))
+    block = model.AttnBlock(64, conv_op=getattr(comfyui.ops.disable_weight_init, f"Conv{axes}d")).to(device)
+    block.optimized_attention = model.normal_attention  # as on AMD
+    for parameter in block.parameters():
+        parameter.data.normal_(0, 0.2)
+    x = torch.randn(1, 64, *[2] * (axes - 2), 4, 6, device=device)
+    ours, served = call(block, OURS, lambda: {"x": x})
+    assert paths(served) == ({"VAE attention"}, set()) and "mix_kernel" in {each.kernel.__name__ for each in launches}
+    assert difference(ours, call(block, OFF, lambda: {"x": x})[0]) < 1e-3
+
+
 def described(value):
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, round(float(value.float().square().mean()), 2)

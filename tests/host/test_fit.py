@@ -15,7 +15,7 @@ from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from .helpers import bound, difference
 from .test_text_encoder import generate
 
-pytestmark = pytest.mark.usefixtures("installed")
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
 
 FUSED = {"fusion": "triton", "attention": "triton"}
 UNET = {
