@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .gpu import Gpu, triton_version
 from .language import tl, triton
-from .numerics import LOWEST, cut, dot, index, load, store, truncate, widen
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
+from .numerics import LOWEST, dot, exactly_as, index, load, store, truncate, widen
+from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from .problems import Attention
 from .strides import common_unit, steps
 from .tuning import size_class
@@ -85,7 +85,7 @@ def _accumulate(
         v = widen(v)
     elif v.dtype == tl.bfloat16:
         weights = truncate(weights)  # its bias is the same in the total, and so cancels
-    return dot(cut(weights, v.dtype), v, acc), total + tl.sum(weights, 1), maximum
+    return dot(exactly_as(weights, v.dtype), v, acc), total + tl.sum(weights, 1), maximum
 
 
 # All that changes with the length. Strides come in `UNIT`s, which is how Triton learns their alignment.
@@ -178,7 +178,7 @@ class AttentionPlan(Plan):
             tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
             if gpu.arch.startswith("gfx11") and triton_version() < (3, 6):  # which spills a whole head there
                 tile = tile._replace(k=64)
-        self._out = blank((batch, queries, heads, channels), p.q.dtype).transpose(1, 2)
+        self._out = placeholder((batch, queries, heads, channels), p.q.dtype).transpose(1, 2)
         unit = common_unit(channels, p.q, p.k, p.v)
         strides = {
             f"stride_{name}{axis}": stride // unit

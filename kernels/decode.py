@@ -9,7 +9,7 @@ from .convrot import check_group, rotate, rotated_columns
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import index, store
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2
+from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2
 from .problems import FLOATS, Decode
 from .stored import scale_codes, weight_tensors, weight_values
 from .strides import as_matrix
@@ -61,7 +61,7 @@ class DecodePlan(Plan):
         if p.dtype not in (*FLOATS, torch.int8):
             raise Declined(f"cannot dequantize to {p.dtype}")
         if w.format.bits != 8 or w.block_scales is not None or w.rotation or w.scale is None or w.scale.numel() > 1:
-            self.out = blank((*w.data.shape[:-1], w.columns), p.dtype)
+            self.out = placeholder((*w.data.shape[:-1], w.columns), p.dtype)
         else:
             self.out = torch.empty_like(w.data, dtype=p.dtype, device="meta")
             w = w._replace(data=as_matrix(w.data, self.out))

@@ -11,7 +11,7 @@ from .decode import stream_tile
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import index, load, widen
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
+from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, require_floats
 from .problems import Encode
 from .stored import load_runs
 from .strides import as_matrix
@@ -56,8 +56,8 @@ class EncodePlan(Plan):
                 raise ValueError(f"{p.format} needs a matrix with whole blocks of {block}, not {list(p.x.shape)}")
             x = p.x
             rows, columns = (cdiv(size, block) * block if p.pad else size for size in x.shape)
-            self._out = blank((rows, columns * p.format.bits // 8), p.format.dtypes[0])
-            self._block_scales = blank(tiled_shape(rows, columns // block), p.format.block_dtype)
+            self._out = placeholder((rows, columns * p.format.bits // 8), p.format.dtypes[0])
+            self._block_scales = placeholder(tiled_shape(rows, columns // block), p.format.block_dtype)
             covered = len(self._block_scales)
         else:
             self._out = torch.empty_like(p.x, dtype=p.format.dtypes[0], device="meta")
@@ -73,7 +73,7 @@ class EncodePlan(Plan):
         if p.x.numel() == 0:
             raise Declined("an empty tensor")
         tile_rows, count = stream_tile(gpu, columns, 128 if block else 16)
-        scale = blank((), torch.float32) if p.levels and p.scale is None else p.scale
+        scale = placeholder((), torch.float32) if p.levels and p.scale is None else p.scale
         self.launches = [
             Launch(
                 gpu, encode_kernel, cdiv(covered, tile_rows) * cdiv(columns, count),

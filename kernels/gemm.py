@@ -21,8 +21,8 @@ from torch import Tensor
 from ..formats.int8 import INT8
 from .gpu import Gpu
 from .language import tl, triton
-from .numerics import activate, cut, dot, index, load, narrow, row_start, store, widen
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
+from .numerics import activate, dot, exactly_as, index, load, round_to, row_start, store, widen
+from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from .problems import Epilogue, Weight
 from .stored import load_columns, load_runs, scale_codes, weight_tensors, weight_values
 from .strides import RowStrides, before_split, vector_stride
@@ -122,8 +122,8 @@ def gemm_kernel(
             acc += a.to(SUM) * w.to(SUM) if A == tl.int8 else widen(a) * widen(w)
         else:
             if offsets_ptr is not None:
-                w = narrow(w, A)
-            acc = dot(a, tl.trans(w if w.dtype == A else cut(widen(w), A)), acc)
+                w = round_to(w, A)
+            acc = dot(a, tl.trans(w if w.dtype == A else exactly_as(widen(w), A)), acc)
         if GATED:
             acc2 += widen(a) * widen(FORMAT.load(
                 FORMAT, data2_ptr + w_row * STRIDE_ROW, block_scales2_ptr, codebook_ptr, w_row, first,
@@ -236,14 +236,14 @@ class GemmPlan(Plan):
         self, gpu: Gpu, a: Tensor, row_scales: Tensor | None, weight: Weight, e: Epilogue, normed: Normed | None = None
     ) -> None:
         values = weight_values(weight)
-        require_floats(e.bias, e.residual, e.gate, blank((), e.dtype))
+        require_floats(e.bias, e.residual, e.gate, placeholder((), e.dtype))
         *starts, outputs = _starts(weight, normed, e) if normed else [len(weight.data)]
         depth = weight.columns
         if depth >= DEEPEST:
             raise Declined(f"a GEMM {depth} deep")
         if a.dtype == torch.int8:
             self.risk = gpu.tuning.int8_gemm_risk
-        self._out = blank((*a.shape[:-1], outputs), e.dtype)
+        self._out = placeholder((*a.shape[:-1], outputs), e.dtype)
         gate, gate_split = before_split(e.gate, e.split)
         self._strides = RowStrides(a.shape[:-1], a=(a, depth), residual=(e.residual, outputs), gate=(gate, outputs))
         if self._strides.tangled and e.split:

@@ -37,7 +37,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if _INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
@@ -54,8 +54,8 @@ def truncate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def cut(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`narrow` for values that are exact in the type. RDNA3 rounds to bf16 in software, at five instructions each."""
+def exactly_as(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`round_to` for values that are exact in the type. RDNA3 rounds to bf16 in software, at five instructions each."""
     if dtype == tl.bfloat16:
         short = (x.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
@@ -70,7 +70,7 @@ def load(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(ptrs: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(ptrs, narrow(x, ptrs.dtype.element_ty), mask)
+    tl.store(ptrs, round_to(x, ptrs.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -29,13 +29,13 @@ def require_floats(*tensors: Tensor | None) -> None:
             raise Declined(f"{tensor.dtype} is not fp32, fp16 or bf16")
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Stands for a tensor that the plan allocates when it runs."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def allocate(like: Tensor, device: torch.device) -> Tensor:
-    """The real tensor for a blank. `empty_like` of a meta tensor would take a slow path through Python."""
+    """The real tensor for a placeholder. `empty_like` of a meta tensor would take a slow path through Python."""
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
 

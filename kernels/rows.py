@@ -17,7 +17,7 @@ from .convrot import check_group, rotate, rotated_columns
 from .gpu import Gpu
 from .language import tl, triton
 from .numerics import activate, divide, index, load, magnitude, rint, round_randomly, row_start, store
-from .plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
+from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from .problems import Rows
 from .strides import RowStrides, before_split, vector_stride
 from .tuning import Tuning
@@ -151,7 +151,7 @@ class RowsPlan(Plan):
         if p.in_place:
             self.out = p.x
         elif p.levels or dtype or lead:
-            self.out = blank(p.shape, torch.int8 if p.levels else dtype or p.dtype)
+            self.out = placeholder(p.shape, torch.int8 if p.levels else dtype or p.dtype)
         else:
             self.out = torch.empty_like(p.x, dtype=p.dtype, device="meta")
         (scale, scale_split), (shift, shift_split) = before_split(p.scale, p.split), before_split(p.shift, p.split)
@@ -162,8 +162,8 @@ class RowsPlan(Plan):
         if self._strides.tangled:
             if p.in_place or p.split:
                 raise Declined("rows that take more than two strides")
-            self.out = blank(p.shape, self.out.dtype)
-        self.row_scales = blank((*leading, 1), torch.float32) if p.levels else None
+            self.out = placeholder(p.shape, self.out.dtype)
+        self.row_scales = placeholder((*leading, 1), torch.float32) if p.levels else None
         inputs = self._strides.planned(p.x, p.other, p.lead, p.scale, p.shift)
         rows, chunk, warps = _shape(gpu.tuning, columns, p.rotation)
         self.launches = [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .plan import Declined, blank
+from .plan import Declined, placeholder
 
 
 def broadcast(name: str, tensor: Tensor, shape: Sequence[int], may_grow: bool = False) -> Tensor:
@@ -59,13 +59,15 @@ class RowStrides:
         """Each tensor comes with the length of its rows, and may broadcast."""
         self._shapes = [(*leading, columns) for _, columns in tensors.values()]
         views = [
-            blank((), torch.int8).expand(shape) if tensor is None else broadcast(name, tensor, shape, may_grow=True)
+            placeholder((), torch.int8).expand(shape)
+            if tensor is None
+            else broadcast(name, tensor, shape, may_grow=True)
             for (name, (tensor, _)), shape in zip(tensors.items(), self._shapes, strict=True)
         ]
         levels = _levels(leading, views)
         self.tangled = len(levels) > 2
         if self.tangled:
-            views = [blank(view.shape, view.dtype) for view in views]
+            views = [placeholder(view.shape, view.dtype) for view in views]
             levels = _levels(leading, views)
         still = (1, [0] * len(views))
         (_, outer), (inner_rows, inner) = [still, still, *levels][-2:]

@@ -15,7 +15,7 @@ from ..gemm import tile_of
 from ..gpu import Gpu
 from ..language import tl, triton
 from ..numerics import LOWEST, index, store
-from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, require_floats
+from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, require_floats
 from .convolution import matmul
 from .layout import SPAN, aligned, blank_image
 from .problems import QUERIES, PixelAttention
@@ -90,9 +90,9 @@ class PixelAttentionPlan(Plan):
         # Equal parts, of which the last overlaps the one before, share their launches.
         queries = cdiv(keys, cdiv(keys, min(QUERIES, (SPAN - 1) // (tiles * tile.n * dtype.itemsize))))
         self.out = blank_image(p.q.shape, dtype)
-        self._weights = blank((queries, tiles * tile.n), dtype)
-        self._maxima = blank((tiles, queries), torch.float32)
-        rows = blank((keys, channels), dtype)
+        self._weights = placeholder((queries, tiles * tile.n), dtype)
+        self._maxima = placeholder((tiles, queries), torch.float32)
+        rows = placeholder((keys, channels), dtype)
         shared: dict[str, Any] = {
             "warps": tile.warps, "stages": tile.stages, "queries": queries, "keys": keys, "tiles": tiles,
             "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "DOT": dot_mode(gpu, dtype),

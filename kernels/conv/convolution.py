@@ -14,7 +14,7 @@ from torch import Tensor
 from ..gemm import tile_of
 from ..gpu import Gpu
 from ..language import tl, triton
-from ..numerics import cut, dot, index, load, store, truncate, widen
+from ..numerics import dot, exactly_as, index, load, store, truncate, widen
 from ..plan import Declined, Launch, Plan, allocate, cdiv, require_floats
 from ..strides import broadcast, vector_stride
 from .layout import address, blank_image, layout_of, pieces, strides
@@ -31,7 +31,7 @@ def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Three bf16 tiles that add up to an fp32 one. Cutting bits off is exact, and cheaper on AMD than rounding."""
     high = truncate(x)
     middle = truncate(x - high)
-    return cut(x, tl.bfloat16), cut(middle, tl.bfloat16), cut(x - high - middle, tl.bfloat16)
+    return exactly_as(x, tl.bfloat16), exactly_as(middle, tl.bfloat16), exactly_as(x - high - middle, tl.bfloat16)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..language import tl, triton
-from ..plan import Declined, blank, cdiv
+from ..plan import Declined, cdiv, placeholder
 
 SPAN = 2**31  # bytes from which a launch needs 64-bit offsets: another binary, and on AMD a slower one
 
@@ -67,7 +67,11 @@ def strides(**tensors: Tensor | None) -> dict[str, int]:
 
 
 def blank_image(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True) -> Tensor:
-    return blank((shape[0], *shape[2:], shape[1]), dtype).movedim(-1, 1) if channels_last else blank(shape, dtype)
+    return (
+        placeholder((shape[0], *shape[2:], shape[1]), dtype).movedim(-1, 1)
+        if channels_last
+        else placeholder(shape, dtype)
+    )
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..gpu import Gpu
 from ..language import tl, triton
 from ..numerics import index, load, store
-from ..plan import Declined, Launch, Plan, allocate, blank, cdiv, power_of_2, require_floats
+from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from ..strides import vector_stride
 from .layout import address, blank_image, layout_of, pieces, strides
 from .problems import Norm
@@ -150,8 +150,8 @@ class NormPlan(Plan):
         self._tangled = layout_of(p.x) is None
         self._pieces = pieces(pixels, RUN, p.x)
         grouped, group = p.kind == "group", channels // p.groups
-        self._moments = blank((images, cdiv(pixels, RUN), 2, channels), torch.float32) if grouped else None
-        self._stats = blank((images, 2, channels), torch.float32) if grouped else None
+        self._moments = placeholder((images, cdiv(pixels, RUN), 2, channels), torch.float32) if grouped else None
+        self._stats = placeholder((images, 2, channels), torch.float32) if grouped else None
         chunk = power_of_2(channels) if p.kind == "rms" else min(power_of_2(channels), 64 if channels % 128 else 128)
         step = min(TILE // chunk, RUN)
         shared: dict[str, Any] = {"warps": 4, "eps": float(p.eps), "channels": channels}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..gpu import INTERPRETED, Gpu
 from ..language import tl, triton
 from ..numerics import index, load, store
-from ..plan import Launch, Plan, allocate, blank, cdiv
+from ..plan import Launch, Plan, allocate, cdiv, placeholder
 from .layout import aligned, pixel_stride
 
 ROWS, CHUNK = (128, 128) if INTERPRETED else (2, 128)  # outputs and channels of a program
@@ -48,10 +48,10 @@ def reorder_kernel(
 class ReorderPlan(Plan):
     def __init__(self, gpu: Gpu, weight: Tensor, fold: bool) -> None:
         (outputs, channels), taps = weight.shape[:2], weight.shape[2:].numel()
-        self.out = blank((4 * outputs, 4 * channels) if fold else (outputs, taps * channels), weight.dtype)
+        self.out = placeholder((4 * outputs, 4 * channels) if fold else (outputs, taps * channels), weight.dtype)
         self._tangled, self.launches = pixel_stride(weight) is None, []
         if fold or not (weight.movedim(1, -1).is_contiguous() and weight.data_ptr() % 16 == 0):
-            source = blank(weight.shape, weight.dtype) if self._tangled else weight
+            source = placeholder(weight.shape, weight.dtype) if self._tangled else weight
             self.launches = [
                 Launch(
                     gpu, reorder_kernel, cdiv(outputs, ROWS) * cdiv(channels, CHUNK), (source, self.out), warps=4,
