@@ -1,7 +1,7 @@
 """Krea2 from full-size files in real servers on a small card, with our nodes off and on.
 
-Each side of each set-up has a server of its own, with no verdict and no binary. Its first image is cold, and its
-second warm. The files take 31 GB in the temporary folder.
+Each side of each set-up has a server of its own, with no verdicts. Its first image is cold, and its second warm. The
+set-ups of one format share Triton's cache, so the first of them compiles. The files take 31 GB in the temporary folder.
 """
 
 import os
@@ -57,13 +57,18 @@ SET_UPS = (
 class Run(NamedTuple):
     image: Image
     peak_gib: float
+    compiles: bool = False  # whether its server began with no binaries
+
+
+def _cache(server_folder: Path, set_up: SetUp) -> Path:
+    return server_folder.with_name(f"triton-{set_up.format}-{set_up.idle}")
 
 
 def start_server(folder: Path, models: Path, set_up: SetUp, packs: dict[str, Path]) -> Server:
     folder.mkdir()
     (folder / "models").symlink_to(models, target_is_directory=True)
     flag = "--disable-dynamic-vram" if set_up.loader == "older" else "--enable-dynamic-vram"
-    return Server(folder, flag, packs=packs, env={"TRITON_CACHE_DIR": str(folder / "triton")})
+    return Server(folder, flag, packs=packs, env={"TRITON_CACHE_DIR": str(_cache(folder, set_up))})
 
 
 def _suspend_once_up(server: Server) -> None:
@@ -73,7 +78,7 @@ def _suspend_once_up(server: Server) -> None:
 
 def two_images(server: Server, set_up: SetUp, enabled: bool, context_gib: float) -> list[Run]:
     """For a server that was suspended as it came up, and has taken `context_gib` so far."""
-    runs = []
+    runs, compiles = [], not _cache(server.folder, set_up).exists()
     with leaving(set_up.gib - context_gib), server:
         use = PeakUse()
         psutil.Process(server.process.pid).resume()
@@ -85,7 +90,7 @@ def two_images(server: Server, set_up: SetUp, enabled: bool, context_gib: float)
                     image = make_image(server, krea2_graph(model_file(set_up.format), set_up.lora, enabled, seed))
                 except Exception as error:  # the server has died or hangs, and the other rows are still of use
                     image = Image({}, None, f"{type(error).__name__}, after: {server.log[-200:]!r}")
-            runs.append(Run(image, use.gib + context_gib))
+            runs.append(Run(image, use.gib + context_gib, compiles))
     return runs
 
 
@@ -138,6 +143,7 @@ def rows_of(set_up: SetUp, off: list[Run], on: list[Run]) -> Iterator[dict[str, 
                 if run.image.latent is not None and (stock := off[at].image.latent) is not None:
                     row["difference"] = difference(run.image.latent, stock)
                 if start == "cold":  # beyond what stock's own first image takes longer
+                    row["binaries"] = "none" if run.compiles else "cached"
                     row["extra s"] = total(on[0]) - total(on[1]) - (total(off[0]) - total(off[1]))
                 row["faults"] = ", ".join(_faults(off[at], run, start == "warm")) or None
             yield row
