@@ -153,7 +153,7 @@ def measure(only: str = "") -> list[dict[str, Any]]:
     """`only` is a pattern for the set-ups' names."""
     if not (set_ups := [set_up for set_up in SET_UPS if re.search(only, str(set_up))]):
         raise BadInput(f"no set-up matches {only!r}. There are: {'; '.join(map(str, SET_UPS))}")
-    jobs = list(product(set_ups, (False, True)))
+    jobs = list(product(set_ups, (True, False)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         models = Path(name, "models")
         write_files(models, list({set_up.format for set_up in set_ups}))
