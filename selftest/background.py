@@ -98,7 +98,7 @@ class Background:
             return
         if obstacle := _obstacle(schedule.gpu, self._host.held(schedule.gpu)):
             return schedule.for_idle_times.defer(tasks, obstacle)
-        log.info("AMD Kernels: testing %d ops on this GPU, once, while nothing else runs", len(tasks))
+        log.info("AMD Kernels: testing the usual ops on this GPU, once, while nothing else runs")
         try:
             schedule.run(tasks, self._give_way, schedule.for_idle_times, shares_gpu=False)
         finally:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import triton
 
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.formats.int8 import Int8
@@ -36,17 +37,21 @@ def test_it_names_only_ops_of_the_table(format):
 
 
 def test_a_binary_on_disk_does_not_outlive_a_change_of_its_format():
-    class Code:
-        def __init__(self, source):
-            self.cache_key = source
+    def first():
+        return 1
+
+    def second():
+        return 2
+
+    a, b = map(triton.JITFunction, (first, second))
 
     def key(**members):
-        members = {"load": Code(""), "store": Code("")} | members
+        members = {"load": a, "store": a} | members
         return type("Changed", (Int8,), members)("int8").cache_key
 
     assert " at 0x" not in key()  # an address would make every process compile afresh
-    keys = [key(load=Code("a")), key(load=Code("b")), key(load=Code("a"), unit=2.0), key(load=Code("a"), bits=4)]
-    assert len(set(keys)) == 4 and keys[0] == key(load=Code("a"))
+    keys = [key(load=a), key(load=b), key(load=a, unit=2.0), key(load=a, bits=4)]
+    assert len(set(keys)) == 4 and keys[0] == key(load=a)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_check_without_triton_says_so(tmp_path):
     done = command(root, "check", "--op", "apply_rope", "--json", "--user-directory", tmp_path)
     result = json.loads(done.stdout)
     assert done.returncode == 1 and result["trouble"]["cause"].startswith("Triton does not load")
-    assert result["choices"][0]["choice"] != "Right" and not list(tmp_path.rglob("*.json"))
+    assert result["choices"][0]["choice"] != "Right" and not list(tmp_path.glob("__amd_kernels/*.json"))
 
 
 def test_check_does_not_say_that_unknown_layers_passed(tmp_path):

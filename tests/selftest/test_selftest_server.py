@@ -115,7 +115,8 @@ def test_the_next_prompt_finishes_with_the_right_image_and_no_child_meets_a_load
 
 def test_an_idle_server_tests_by_itself_gives_way_to_a_prompt_and_goes_on(tiny, tmp_path):
     with altered_server(tmp_path, tiny, ("HangsOnce",), usual=["apply_rope"]) as (server, root):
-        worker = server.wait(lambda: launches(root))[0]["pid"]
+        server.wait((root / "hung").exists)
+        worker = launches(root)[0]["pid"]
         assert [each["task"] for each in server.request("/amd_kernels/progress")["testing"]] == [
             "apply_rope in bfloat16"
         ]

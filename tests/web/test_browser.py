@@ -268,6 +268,7 @@ class Raises(Right):
 
 def test_testing_again_shows_progress_bars_and_errors_as_text(browser, tmp_path):
     extra = {"kernels/faults.py": _SPOILED, "selftest/results.py": "KREA2_OPS = ('apply_rope',)"}
+    extra["patches/needs.py"] = "usual_tasks = lambda gpu: []"
     root = alter(tmp_path, "Raises", "Right", extra=extra)
     (tmp_path / "custom_nodes").mkdir()
     (tmp_path / "custom_nodes/pack").symlink_to(root, target_is_directory=True)
