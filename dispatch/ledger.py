@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 def patiently(action: Callable[[], T]) -> T:
-    """Windows refuses to replace or remove a file while anyone reads it, and to read it meanwhile."""
+    """Windows refuses to replace or remove a file while anyone reads it, and to open it meanwhile."""
     for _ in range(TRIES if os.name == "nt" else 0):
         with suppress(PermissionError):
             return action()

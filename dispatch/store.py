@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from ..ops import peers
 from ..ops.op import Op
 from .fingerprint import fingerprint
 from .freezes import Freezes
-from .ledger import FORMAT, TRIALS, Ledger
+from .ledger import FORMAT, TRIALS, Ledger, patiently
 from .verdicts import FROZE, Subject, Trial, Verdict
 
 FOLDER = "__amd_kernels"  # ComfyUI serves no folder of the user directory that begins with two underscores
@@ -103,7 +103,7 @@ class Store:
                 if self._lock:
                     self._lock.parent.mkdir(parents=True, exist_ok=True)
                     # On Windows, a lock that may not be written would look taken for ever.
-                    self._lock.open("ab").close()
+                    patiently(partial(self._lock.open, "ab")).close()
                     held.enter_context(FileLock(self._lock, timeout=0))
             except Timeout:
                 free = False

@@ -115,7 +115,7 @@ def test_where_nothing_can_be_written_trials_last_in_memory(tmp_path, obstacle):
 def test_concurrent_writers_lose_nothing_and_readers_see_whole_files(tmp_path):
     def write(writer):
         store = Store(tmp_path, KEY)
-        for op in range(10):
+        for op in range(60):
             record(store, (str(op), "float16", str(writer)))
 
     record(Store(tmp_path, KEY))
@@ -124,7 +124,7 @@ def test_concurrent_writers_lose_nothing_and_readers_see_whole_files(tmp_path):
         writer.start()
     while any(writer.is_alive() for writer in writers):
         assert SUBJECT in Store(tmp_path, KEY).trials()
-    assert len(Store(tmp_path, KEY).trials()) == 31
+    assert len(Store(tmp_path, KEY).trials()) == 181
 
 
 def left_behind(store, content, restarted):
