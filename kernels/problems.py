@@ -1,6 +1,5 @@
 """What the kernels compute, as plain values. Each public op is one of these with some fields filled in."""
 
-import math
 from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -157,19 +156,6 @@ class Encode(NamedTuple):
 
     def workload(self) -> tuple[torch.dtype, int]:
         return self.x.dtype, _nominal_rows(self.x)
-
-
-class Attention(NamedTuple):
-    """`softmax(q @ k.T * scale) @ v` on [batch, heads, tokens, channels]. Neighbouring heads of q may share k and v."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    scale: float
-
-    def workload(self) -> tuple[torch.dtype, int]:
-        # The side of a square with the same work, so that a short prompt's cross-attention is not taken for large.
-        return self.q.dtype, math.isqrt(self.q.shape[-2] * self.k.shape[-2])
 
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

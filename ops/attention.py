@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..kernels.attention import AttentionPlan
-from ..kernels.other_tiles import SecondAttention, ThirdAttention
+from ..kernels.attention.forward import AttentionPlan
+from ..kernels.attention.other_tiles import SecondAttention, ThirdAttention
+from ..kernels.attention.problems import Attention
 from ..kernels.plan import Declined
-from ..kernels.problems import Attention
 from . import peers
 from .op import Call, Op, case
+from .reference import formula
 from .sample import KREA2_TOKENS, Sample
 
 _SMALL = 2**17  # elements of q, under which ComfyUI leaves the choice of backend to torch
@@ -31,6 +32,16 @@ _BACKENDS = {
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Attention:
     return Attention(q, k, v, max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+
+
+@formula.register
+def _attention(p: Attention, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
+    group = p.q.shape[1] // p.k.shape[1]
+    heads = []
+    for head, q in enumerate(p.q.to(dtype).unbind(1)):  # one head's scores at a time
+        k, v = (x[:, head // group].to(dtype) for x in (p.k, p.v))
+        heads.append((q @ k.mT).mul_(p.scale).softmax(-1) @ v)
+    return (torch.stack(heads, 1),)
 
 
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:

@@ -1,4 +1,4 @@
-"""Each problem's formula in plain torch. The convolutions' are beside their rows, in `ops/conv.py`.
+"""Each problem's formula in plain torch. Those of attention and the convolutions are beside their ops.
 
 In fp64 it is what results are judged against. It leaves out the quantization of activations, which is an error like
 any other. In the input's own dtype it serves linears on cards where comfy-kitchen's eager kernel cannot run.
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.problems import Attention, Decode, Encode, Epilogue, Linear, Rope, Rows, Weight
+from ..kernels.problems import Decode, Encode, Epilogue, Linear, Rope, Rows, Weight
 from .op import as_tuple
 
 
@@ -166,16 +166,6 @@ def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
         gate = _by_token(e.gate, y.shape[-2] if e.split else 0, e.split).to(dtype)
         y *= functional.silu(gate) if e.swiglu else gate
     return (y if e.residual is None else y.add_(e.residual.to(dtype)),)
-
-
-@formula.register
-def _attention(p: Attention, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
-    group = p.q.shape[1] // p.k.shape[1]
-    heads = []
-    for head, q in enumerate(p.q.to(dtype).unbind(1)):  # one head's scores at a time
-        k, v = (x[:, head // group].to(dtype) for x in (p.k, p.v))
-        heads.append((q @ k.mT).mul_(p.scale).softmax(-1) @ v)
-    return (torch.stack(heads, 1),)
 
 
 @formula.register

@@ -5,9 +5,10 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from comfyui_amd_kernels.kernels import attention, other_tiles
+from comfyui_amd_kernels.kernels.attention import forward as attention
+from comfyui_amd_kernels.kernels.attention import other_tiles
+from comfyui_amd_kernels.kernels.attention.problems import Attention
 from comfyui_amd_kernels.kernels.gpu import Gpu
-from comfyui_amd_kernels.kernels.problems import Attention
 from comfyui_amd_kernels.kernels.tuning import RDNA2, RDNA3, RDNA4
 from harness import GPU, TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
 

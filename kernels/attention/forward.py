@@ -14,13 +14,13 @@ import math
 import torch
 from torch import Tensor
 
-from .gpu import Gpu, triton_version
-from .language import tl, triton
-from .numerics import LOWEST, dot, exactly_as, index, load, store, truncate, widen
-from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
+from ..gpu import Gpu, triton_version
+from ..language import tl, triton
+from ..numerics import LOWEST, dot, exactly_as, index, load, store, truncate, widen
+from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from .problems import Attention
-from .strides import common_unit, steps
-from .tuning import size_class
+from ..strides import common_unit, steps
+from ..tuning import size_class
 
 WIDEST_HEAD = 256
 # A fixed maximum lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
