@@ -21,6 +21,7 @@ class Setting:
     enabled: bool = True
     kernel: str = "auto"
     overrides: Mapping[str, str] = field(default_factory=dict)  # a family's own kernel
+    one_pass: bool = False  # a text encoder's fp32 rows are rounded to 16 bits for each GEMM
 
     def __post_init__(self) -> None:
         for kernel in (self.kernel, *self.overrides.values()):

@@ -49,6 +49,10 @@ class Format(str):
     # A Triton function that quantizes and stores a tile, for a format that `kernels.encode` writes.
     store: Any
 
+    def columns_in(self, width: int) -> int:
+        """How many a row has whose `Weight.data` is this wide."""
+        return width * 8 // self.bits
+
     def check(self, w: Weight) -> None:
         """Raises `ValueError` for shapes that do not fit, and `Declined` for what `load` cannot read."""
 
@@ -68,7 +72,7 @@ class Format(str):
 
     def in_checkpoint(self, width: int, marker: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Described:
         """From the stored weight's width, the layer's `comfy_quant` settings, and its tensors' shapes by last name."""
-        return Described(width * 8 // self.bits)
+        return Described(self.columns_in(width))
 
     def of_layer(self, data: Tensor, params: Any) -> Weight:
         """From a `QuantizedTensor`'s data and parameters."""

@@ -92,14 +92,16 @@ class Weight(NamedTuple):
     codebook: Tensor | None = None
     offsets: Tensor | None = None  # [columns / block, rows]
     rotation: int = 0
+    padding: int = 0  # stored columns at the end of each row that are no part of the matrix
 
     @property
     def columns(self) -> int:
-        return self.data.shape[-1] * 8 // self.format.bits
+        """As stored, padding included."""
+        return self.format.columns_in(self.data.shape[-1])
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a GEMM's sums `y`: `residual + gate * (y + bias)`, rounded once to `dtype`."""
+    """What becomes of a GEMM's sums `y`: `residual + gate * (y + low @ up.T + bias)`, rounded once to `dtype`."""
 
     dtype: torch.dtype
     bias: Tensor | None = None
@@ -108,6 +110,8 @@ class Epilogue(NamedTuple):
     split: int = 0  # for the gate, as in `Rows`
     swiglu: bool = False  # the gate goes through SiLU, and the result takes its place
     out: Tensor | None = None  # where the result goes otherwise, if not to a new tensor; it may be the residual
+    low: Tensor | None = None  # [..., rank]: the rows after the down projections of the layer's LoRAs
+    up: Tensor | None = None  # [outputs, rank]
 
     @property
     def destination(self) -> Tensor | None:
@@ -124,6 +128,7 @@ class Linear(NamedTuple):
     # For one row: one or two more weights, stored as the first is. Their outputs follow its own.
     others: tuple[Weight, ...] = ()
     gated: bool = False  # or the result is SiLU of the first weight's outputs, times the second's
+    one_pass: bool = False  # fp32 rows are rounded to 16 bits, not split into two 16-bit parts
 
     @property
     def dtype(self) -> torch.dtype:

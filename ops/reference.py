@@ -124,7 +124,7 @@ def _stored(w: Weight, dtype: torch.dtype) -> Tensor:
         values.mul_(w.scale.reshape(-1, 1) if w.scale.numel() > 1 else w.scale.reshape(()))
     if w.offsets is not None:
         values.unflatten(1, (-1, w.block)).add_(w.offsets.T[:, :, None])
-    return values
+    return values[:, : -w.padding] if w.padding else values
 
 
 @formula.register
@@ -162,6 +162,8 @@ def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
     if p.others:
         ys = [y, *(_linear(Linear(p.rows, other, Epilogue(e.dtype)), dtype)[0] for other in p.others)]
         y = functional.silu(y) * ys[1] if p.gated else torch.cat(ys, -1)
+    if e.low is not None and e.up is not None:
+        y += functional.linear(e.low.to(dtype), e.up.to(dtype))
     if e.gate is not None:
         gate = _by_token(e.gate, y.shape[-2] if e.split else 0, e.split).to(dtype)
         y *= functional.silu(gate) if e.swiglu else gate
