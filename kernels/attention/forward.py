@@ -18,9 +18,9 @@ from ..gpu import Gpu, triton_version
 from ..language import tl, triton
 from ..numerics import LOWEST, dot, exactly_as, index, load, store, truncate, widen
 from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
-from .problems import Attention
 from ..strides import common_unit, steps
 from ..tuning import size_class
+from .problems import Attention
 
 WIDEST_HEAD = 256
 # A fixed maximum lies this many octaves above the first keys' highest score. Later scores may then be 140 higher,
