@@ -54,4 +54,5 @@ def controls(*families: str) -> list[io.Input]:
 def setting_of(values: Mapping[str, Any]) -> Setting:
     """From the values of a node's `controls`."""
     overrides = {family: values[family] for family in FAMILIES if values.get(family, INHERIT) != INHERIT}
-    return Setting(bool(values.get("enabled", True)), values.get("kernel", "auto"), overrides)
+    one_pass = values.get("precision") == "16-bit"
+    return Setting(bool(values.get("enabled", True)), values.get("kernel", "auto"), overrides, one_pass)
