@@ -100,7 +100,19 @@ def has_foreign_override(options: dict[str, Any]) -> bool:
     return options.get(OVERRIDE, override) is not override
 
 
-def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any], owner: Any) -> Tensor:
+def attend_as_stock(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For a fused block that makes the stock block's very call, with a result of [batch, tokens, width]."""
+    if current_scope().withheld is None:
+        with no_fallback():
+            return host(q, k, v, *args, **kwargs)
+    if _may_replace(host):
+        _plain_call(q, k, v, *args, **kwargs)
+    return q.new_empty(q.shape if q.ndim == 3 else (len(q), q.shape[2], q.shape[1] * q.shape[3]))
+
+
+def attend(
+    host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any], owner: Any, mask: Tensor | None = None
+) -> Tensor:
     """For a fused block: [batch, heads, tokens, channels] to [batch, tokens, width].
 
     k and v are repeated only for a kernel that cannot share them, and `qkv` is emptied so that the originals are then
@@ -108,7 +120,8 @@ def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any],
     """
     q, k, v = qkv
     qkv.clear()
-    if options.get(OVERRIDE) is override and _may_replace(host) and (out := _ours(q, k, v)) is not None:
+    ours = mask is None and options.get(OVERRIDE) is override and _may_replace(host)
+    if ours and (out := _ours(q, k, v)) is not None:
         return _by_token(out)
     if current_scope().withheld is not None:
         return q.new_empty(len(q), q.shape[2], q.shape[1] * q.shape[3])
@@ -122,7 +135,7 @@ def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any],
             sdpa
             and _sdpa_is_torchs()
             and torch.backends.cuda.can_use_flash_attention(
-                torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, True)
+                torch.backends.cuda.SDPAParams(q, k, v, mask, 0.0, False, True)
             )
         ):
             extra["enable_gqa"] = True
@@ -133,7 +146,7 @@ def attend(host: Callable[..., Any], qkv: list[Tensor], options: dict[str, Any],
         extra["preferred_attention"] = preferred
         q, k, v = map(host_attention.AttentionTensorContainer, (q, k, v))
     with no_fallback():
-        return host(q, k, v, heads, mask=None, skip_reshape=True, transformer_options=options, **extra)
+        return host(q, k, v, heads, mask=mask, skip_reshape=True, transformer_options=options, **extra)
 
 
 def _names_its_own_kernel(model: Any) -> bool:
