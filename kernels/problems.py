@@ -101,7 +101,7 @@ class Weight(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a GEMM's sums `y`: `residual + gate * (y + low @ up.T + bias)`, rounded once to `dtype`."""
+    """What becomes of a GEMM's sums `y`: `residual + gate * (y + low-rank terms + bias)`, rounded once to `dtype`."""
 
     dtype: torch.dtype
     bias: Tensor | None = None
@@ -110,7 +110,7 @@ class Epilogue(NamedTuple):
     split: int = 0  # for the gate, as in `Rows`
     swiglu: bool = False  # the gate goes through SiLU, and the result takes its place
     out: Tensor | None = None  # where the result goes otherwise, if not to a new tensor; it may be the residual
-    low: Tensor | None = None  # [..., rank]: the rows after the down projections of the layer's LoRAs
+    down: Tensor | None = None  # [rank, columns]: a LoRA adds `up @ down` to the weight, once that is rotated back
     up: Tensor | None = None  # [outputs, rank]
 
     @property

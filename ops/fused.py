@@ -48,12 +48,12 @@ def fused_gemm(
     split: int = 0,
     swiglu: bool = False,
     out: Tensor | None = None,
-    low: Tensor | None = None,
+    down: Tensor | None = None,
     up: Tensor | None = None,
     **weight: Any,
 ) -> Linear:
     """`weight` holds the fields of a `Weight`."""
-    epilogue = Epilogue(dtype, bias, residual, gate, split, swiglu, out, low, up)
+    epilogue = Epilogue(dtype, bias, residual, gate, split, swiglu, out, down, up)
     return Linear(Rows(codes), Weight(**weight), epilogue, row_scales)
 
 

@@ -162,8 +162,12 @@ def _linear(p: Linear, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]
     if p.others:
         ys = [y, *(_linear(Linear(p.rows, other, Epilogue(e.dtype)), dtype)[0] for other in p.others)]
         y = functional.silu(y) * ys[1] if p.gated else torch.cat(ys, -1)
-    if e.low is not None and e.up is not None:
-        y += functional.linear(e.low.to(dtype), e.up.to(dtype))
+    if e.down is not None and e.up is not None:
+        # From the rows as they come, unless they come rotated.
+        turned = p.row_scales is not None
+        rows = x if turned else _rows(p.rows._replace(rotation=0), dtype)[0]
+        down = _rotate(e.down.to(dtype), p.weight.rotation if turned else 0)
+        y += functional.linear(functional.linear(rows, down), e.up.to(dtype))
     if e.gate is not None:
         gate = _by_token(e.gate, y.shape[-2] if e.split else 0, e.split).to(dtype)
         y *= functional.silu(gate) if e.swiglu else gate
