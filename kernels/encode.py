@@ -70,7 +70,7 @@ class EncodePlan(Plan):
             self._out.stride(),
         ):
             raise Declined("noise that is not one byte an element, laid out like x")
-        if p.x.numel() == 0:
+        if p.x.numel() == 0 and not p.levels:  # there, eager fails to find its largest value
             raise Declined("an empty tensor")
         tile_rows, count = stream_tile(gpu, columns, 128 if block else 16)
         scale = placeholder((), torch.float32) if p.levels and p.scale is None else p.scale
@@ -92,7 +92,8 @@ class EncodePlan(Plan):
         scales = None if self._block_scales is None else allocate(self._block_scales, device)
         if p.levels:
             if p.scale is None:
-                scale = (torch.linalg.vector_norm(p.x, torch.inf).float() / p.levels).clamp_(min=1e-30)
+                largest = torch.linalg.vector_norm(p.x, torch.inf) if p.x.numel() else p.x.new_zeros(())
+                scale = (largest.float() / p.levels).clamp_(min=1e-30)
             else:
                 scale = p.scale
             self.launches[0](p.x, scale, None, out, None)

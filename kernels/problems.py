@@ -55,6 +55,7 @@ class Rows(NamedTuple):
     activation: str | None = None  # "gelu_tanh", or with `other`: "swiglu", "situ", "sigmoid"
     other: Tensor | None = None  # what a gated activation of x multiplies
     lead: Tensor | None = None  # columns that join the row in front of the activated ones
+    finite: bool = False  # NaN becomes 0, and a value beyond fp16's range its largest
     norm: str | None = None  # "rms" or "layer"
     eps: float = 0.0
     gain: Tensor | None = None  # times (gain_base + gain)
@@ -62,11 +63,19 @@ class Rows(NamedTuple):
     scale: Tensor | None = None  # times (base + scale)
     base: float = 1.0
     shift: Tensor | None = None
+    residual: Tensor | None = None  # in place of a shift, with a row for each token whatever `split` and `index` say
     split: int = 0  # a scale or shift of shape [batch, 2, columns] changes to its second vector at this token
+    # int32 [tokens]: which vector each token takes, of a scale or shift of shape [..., vectors, columns]
+    index: Tensor | None = None
     rotation: int = 0  # ConvRot group size
     levels: int = 0  # quantize to [-levels, levels] with one scale a row; the result is (codes, scales)
     seed: int = 0  # above 0, round stochastically
-    in_place: bool = False
+    in_place: bool = False  # with `levels`, each row's codes take the first bytes of that row
+    out: Tensor | None = None  # where floats go otherwise, if not to a new tensor; it may be x or the residual
+
+    @property
+    def addend(self) -> Tensor | None:
+        return self.shift if self.residual is None else self.residual
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,7 +84,7 @@ class Rows(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the result before any quantization, by torch's promotion."""
-        return reduce(torch.promote_types, (t.dtype for t in (self.x, self.scale, self.shift) if t is not None))
+        return reduce(torch.promote_types, (t.dtype for t in (self.x, self.scale, self.addend) if t is not None))
 
     def workload(self) -> tuple[torch.dtype, int]:
         return self.x.dtype, _nominal_rows(self.x)

@@ -48,6 +48,24 @@ def before_split(vectors: Tensor | None, split: int) -> tuple[Tensor | None, int
     return vectors[:, :1], vectors.stride(1)
 
 
+def first_of(vectors: Tensor | None) -> tuple[Tensor | None, int]:
+    """The first of [..., vectors, columns], and how far apart they are. See `Rows.index`."""
+    return (None, 0) if vectors is None else (vectors[..., :1, :], steps(vectors)[-2])
+
+
+def count_indexed(index: Tensor, leading: Sequence[int], *tensors: Tensor | None) -> int:
+    """How many vectors an index chooses from."""
+    counts = {tensor.shape[-2] if tensor.ndim > 1 else 0 for tensor in tensors if tensor is not None}
+    if index.shape != tuple(leading[-1:]) or index.ndim != 1 or len(counts) != 1 or 0 in counts:
+        shapes = [list(tensor.shape) for tensor in tensors if tensor is not None]
+        raise ValueError(
+            f"an index of shape {list(index.shape)} does not fit rows {list(leading)} and vectors {shapes}"
+        )
+    if index.dtype != torch.int32 or not index.is_contiguous():
+        raise Declined("an index that is not contiguous int32")
+    return counts.pop()
+
+
 class RowStrides:
     """Tensors with the same leading axes, addressed by row.
 
@@ -77,6 +95,17 @@ class RowStrides:
             self.values[f"stride_{name}_outer"] = outer[at]
             self.values[f"stride_{name}_inner"] = inner[at]
             self.values[f"STRIDE_{name.upper()}"] = views[at].stride(-1)
+
+    def any_columns(self, *names: str) -> dict[str, int | None]:
+        """`values`, for a kernel that takes these tensors' column strides at run time. One of each pair is None.
+
+        A transposed tensor's is its length, so only 0 and 1 may be compiled in.
+        """
+        values: dict[str, int | None] = dict(self.values)
+        for name in names:
+            stride = self.values[fixed := f"STRIDE_{name.upper()}"]
+            values[fixed], values[f"stride_{name}"] = (stride, None) if stride <= 1 else (None, stride)
+        return values
 
     def planned(self, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         """What `untangle` will give, without copying anything."""

@@ -1,4 +1,4 @@
-"""The three steps that fused blocks are made of. Nothing in stock matches one, so each is timed against its formula."""
+"""The steps that fused blocks are made of. Nothing in stock matches one, so each is timed against its formula."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +36,20 @@ def fused_rope(
     outs = q_out, k_out, v_out
     gains = q_scale, k_scale
     return Rope((q, k), freqs_cis, gains, eps, split_half, outs=outs, carried=v, gain_base=gain_base, slots=slots)
+
+
+def fused_rope_(
+    q: Tensor,
+    freqs_cis: Tensor,
+    k: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    eps: float = 0.0,
+    split_half: bool = False,
+) -> Rope:
+    """In place, and of as many channels as `freqs_cis` has pairs for. q and k may be views of one projection."""
+    gains = tuple(gain for gain in (q_scale, k_scale) if gain is not None)
+    return Rope((q,) if k is None else (q, k), freqs_cis, gains, eps, split_half, 2 * freqs_cis.shape[-3], True)
 
 
 def fused_gemm(
@@ -91,6 +105,28 @@ def _plain_call(s: Sample, rows: int, columns: int, **output: Any) -> Call:
 def _residual_call(s: Sample, rows: int) -> Call:
     x, residual = (s.normal(1, s.rows(rows), 6144) for _ in range(2))
     return {"x": x, "scale": _modulation(s, 1, 6144, False), "base": 0.0, "shift": residual, "in_place": True}
+
+
+def _indexed_call(s: Sample, rows: int, residual: bool = False, **steps: Any) -> Call:
+    x, stream = (s.normal(2, s.rows(rows), 3840) for _ in range(2))
+    scale, shift = s.normal(2, 5, 2 * 3840).chunk(2, -1)
+    call = {"x": x, "norm": "rms", "eps": 1e-5, "gain": s.near(1.0, 3840, dtype=s.dtype), "scale": scale, **steps}
+    call["index"] = s.bytes(x.shape[1], high=5).int()
+    return call | ({"base": 0.0, "residual": stream, "out": stream} if residual else {"shift": shift})
+
+
+def _packed_call(s: Sample, rows: int, **output: Any) -> Call:
+    gate, up = s.normal(s.rows(rows), 2 * 14336).chunk(2, -1)
+    return {"x": gate, "activation": "swiglu", "other": up, "in_place": True, **output}
+
+
+def _in_place_call(s: Sample, rows: int, pairs: int = 64, norm: bool = False, by_head: bool = False) -> Call:
+    """MiniMax H3 turns 48 pairs, and LTX has angles of its own for each head."""
+    q, k, _ = s.normal(1, s.rows(rows), 3, 32, 128).unbind(2)
+    angle = s.normal(1, q.shape[1], 32 if by_head else 1, pairs) * 3
+    freqs = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], -1).unflatten(-1, (2, 2))
+    gains = {name: s.near(1.0, 128, dtype=s.dtype) for name in ("q_scale", "k_scale") if norm}
+    return {"q": q, "k": k, "freqs_cis": freqs, "eps": 1e-5, "split_half": norm or by_head, **gains}
 
 
 def _rope_call(s: Sample, rows: int, heads: tuple[int, int] = (48, 12), **options: Any) -> Call:
@@ -157,6 +193,9 @@ _ROWS_CASES = (
     case("SwiGLU in place", _activated_call, rows=77, activation="swiglu", columns=16384, in_place=True),
     case("attention beside GELU", _activated_call, rows=77, **_FLUX_MLP, **_INT8),
     case("gate and residual", _residual_call, rows=77),
+    case("a vector for each token", _indexed_call, rows=77, **_INT8),
+    case("norm, gate and residual", _indexed_call, rows=77, residual=True, finite=True),
+    case("codes in place", _packed_call, rows=77, **_INT8),
     case("Flux.2", _activated_call, "compile", rows=77, activation="swiglu", columns=18432, lead=6144, **_INT8),
     case("Krea2, down projection", _plain_call, "compile", rows=2101, columns=16384, **_INT8),
     case("Krea2, norm", _normed_call, "bench", rows=KREA2_TOKENS, **_INT8),
@@ -168,9 +207,16 @@ _ROPE_CASES = (
     case("text encoder, a fixed cache", _fixed_cache_call),
     case("Krea2", _rope_call, "bench", rows=KREA2_TOKENS),
 )
+_IN_PLACE_CASES = (
+    *timed(_in_place_call),
+    case("a norm, and part of each head", _in_place_call, rows=77, pairs=48, norm=True),
+    case("angles for each head", _in_place_call, rows=77, by_head=True),
+    case("MiniMax H3", _in_place_call, "bench", rows=17136, pairs=48, norm=True),
+)
 
 OPS = (
     _row("fused_rows", Rows, ROWS, _ROWS_CASES),
     _row("fused_rope", fused_rope, ROPE, _ROPE_CASES),
+    _row("fused_rope_", fused_rope_, ROPE, _IN_PLACE_CASES),
     *(_gemm(name, format) for name, format in first_by(lambda format: format.fused_gemm).items()),
 )

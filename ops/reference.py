@@ -30,12 +30,13 @@ def plainly(p: Any) -> Any:
     """What a kernel would return for a `Rope`, `Rows` or `Linear`, by the formula in the input's own dtype."""
     results = formula(p, p.workload()[0])
     if isinstance(p, Rope):
-        return tuple(out.copy_(result) for out, result in zip(p.outs, results, strict=True))
+        return tuple(out.copy_(result) for out, result in zip(p.outs or p.xs, results, strict=True))
     if isinstance(p, Linear):
         out = p.epilogue.destination
         return results[0].to(p.dtype) if out is None else out.copy_(results[0])
     if not p.levels:
-        return p.x.copy_(results[0]) if p.in_place else results[0]
+        out = p.x if p.in_place else p.out
+        return results[0] if out is None else out.copy_(results[0])
     scales = (results[0].abs().amax(-1, keepdim=True).float() / p.levels).clamp_(min=1e-30)
     return (results[0] / scales).round_().to(torch.int8), scales
 
@@ -55,7 +56,9 @@ def _rotate(x: Tensor, group: int, divisor: Tensor | None = None) -> Tensor:
     return (x.unflatten(-1, (-1, group)) @ (matrix if divisor is None else matrix / divisor)).flatten(-2)
 
 
-def _by_token(vectors: Tensor, tokens: int, split: int) -> Tensor:
+def _by_token(vectors: Tensor, tokens: int, split: int, index: Tensor | None = None) -> Tensor:
+    if index is not None:
+        return vectors.index_select(-2, index.clamp(0, vectors.shape[-2] - 1))
     if not split or vectors.ndim != 3 or vectors.shape[1] != 2:
         return vectors
     return vectors[:, (torch.arange(tokens, device=vectors.device) >= split).long()]
@@ -100,15 +103,19 @@ def _rows(p: Rows, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
         x = x.sigmoid() * p.other.to(dtype)
     if p.lead is not None:
         x = torch.cat([p.lead.to(dtype), x], -1)
+    if p.finite:
+        x = x.nan_to_num().clamp(-65504, 65504)
     tokens = x.shape[-2] if p.split else 0
     if p.norm:
         x = _unit_rms(x - x.mean(-1, keepdim=True) if p.norm == "layer" else x, p.eps)
     if p.gain is not None:
         x = x * (p.gain_base + p.gain.to(dtype))
     if p.scale is not None:
-        x = x * (p.base + _by_token(p.scale, tokens, p.split).to(dtype))
+        x = x * (p.base + _by_token(p.scale, tokens, p.split, p.index).to(dtype))
     if p.shift is not None:
-        x = x + _by_token(p.shift, tokens, p.split).to(dtype)
+        x = x + _by_token(p.shift, tokens, p.split, p.index).to(dtype)
+    if p.residual is not None:
+        x = x + p.residual.to(dtype)
     return (_rotate(x, p.rotation),)
 
 

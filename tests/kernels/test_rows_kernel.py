@@ -6,6 +6,7 @@ from comfyui_amd_kernels.kernels.rows import WIDEST_ROW, RowsPlan
 from comfyui_amd_kernels.ops.reference import formula
 from harness import (
     DEVICE,
+    GPU,
     TUNINGS,
     Draw,
     assert_accurate,
@@ -20,6 +21,7 @@ from harness import (
     on_device,
     ours,
     planned,
+    public,
     run_plan,
     seeds,
     tuned,
@@ -75,6 +77,67 @@ def test_the_steps_of_a_fused_block(seed):
     result = run_plan(RowsPlan(tuned(draw.pick(*TUNINGS)), p), p)
     assert_rounded(result, want)
     assert (result is x) == p.in_place
+
+
+@seeds(16)
+def test_each_token_takes_the_vector_that_its_index_names(seed, bounds_checked):
+    draw = Draw(seed)
+    batch, tokens, columns, count = draw.pick((), (1,), (2,)), draw.pick(1, 3, 7), draw.pick(24, 1280), draw.pick(1, 3)
+    x, residual = (draw.view(draw.normal(*batch, tokens, columns)) for _ in range(2))
+    scale, shift = (draw.view(draw.normal(*batch[: draw.pick(0, 1)], count, columns)) for _ in range(2))
+    index = [draw.pick(*range(count)) for _ in range(tokens)]
+    gated = draw.chance()
+    scales, shifts = (vectors.double()[..., index, :] for vectors in (scale, shift))
+    want = x.double() * scales + residual.double() if gated else x.double() * (1 + scales) + shifts
+    steps = {"base": 0.0, "residual": residual, "out": residual} if gated else {"shift": shift}
+    p = Rows(x, scale=scale, index=on_device(index, torch.int32), **steps)
+    assert_rounded(formula(p)[0].to(x.dtype), want)
+    result = run_plan(RowsPlan(tuned(draw.pick(*TUNINGS)), p), p)
+    assert_rounded(result, want)
+    assert (result is residual) == gated
+
+
+def test_an_index_out_of_range_reads_no_other_memory(bounds_checked):
+    scale = on_device([[1, 1], [2, 2]])
+    result = ours("fused_rows", x=scale * 0 + 1, scale=scale, base=0.0, index=on_device([-1, 2], torch.int32))
+    assert_same(result, scale)
+    with pytest.raises(ValueError, match="index"):
+        ours("fused_rows", x=scale, scale=scale, index=on_device([0], torch.int32))
+
+
+@each_float
+def test_codes_take_the_place_of_their_row(dtype):
+    gate, up = Draw(0, dtype).normal(2, 3, 2 * 1280).chunk(2, -1)
+    call = {"x": gate, "activation": "swiglu", "other": up, "rotation": 256, "levels": 127}
+    want, (codes, scales) = ours("fused_rows", **call), ours("fused_rows", **call, in_place=True)
+    assert torch.equal(codes, want[0]) and torch.equal(scales, want[1]) and codes.data_ptr() == gate.data_ptr()
+
+
+def test_what_overflows_fp16_can_be_made_finite():
+    x, other = (on_device([row], torch.float16) for row in ([400, 400, torch.nan, 20], [400, -torch.inf, 1, 2]))
+    result = ours("fused_rows", x=x, activation="swiglu", other=other, finite=True)
+    assert result.tolist() == [[65504, -65504, 0, 40]]
+
+
+@each_float
+@pytest.mark.parametrize("columns", [3072, 5120, 30001])
+def test_adaln_of_a_constant_row_is_its_shift(dtype, columns):
+    x = on_device([[12345.678], [-0.1], [2047]], dtype).expand(-1, columns).contiguous()
+    scale, shift = Draw(0, dtype).normal(2, 1, columns)
+    assert_same(ours("adaln", x=x, scale=scale, shift=shift), shift.expand_as(x))
+
+
+def test_a_transposed_input_needs_one_binary_for_all_lengths():
+    def variant(tokens):
+        p = Rows(torch.empty(1, 128, tokens, device="meta").mT, norm="layer")
+        return RowsPlan(GPU, p).launches[0].variant
+
+    assert len(set(map(variant, range(14, 34)))) == 1
+
+
+def test_an_empty_tensor_quantizes_to_an_empty_one():
+    codes, scale = public("quantize_int8_tensorwise", x=torch.empty(0, 64, device=DEVICE))
+    assert (codes.shape, codes.dtype, scale.shape) == ((0, 64), torch.int8, ()) and scale > 0
 
 
 @seeds(12)
