@@ -39,15 +39,23 @@ class Format(str):
 
     dtypes: tuple[torch.dtype, ...]  # that `Weight.data` may have; a quantizer writes the first
     bits = 8  # of `Weight.data` for each column
+    plain = False  # `load` only reads each column's element, so a kernel may do that itself
     block = 0  # columns that share a block scale, where the format fixes that
     block_dtype: torch.dtype  # of the block scales that a quantizer writes
     unit = 1.0  # what `load` gives is this many times too small, which the epilogue makes up for
+    exact_in_bf16 = True  # whether what `load` gives needs no rounding
+    part_dtype = torch.float16  # what rows are split into to meet it: see `kernels.parts`
 
-    # A Triton function that gives a [rows, COUNT] tile before the weight's own scale: int8, or floats that are exact
-    # in bf16. `row` is a column of rows that exist, and `row_ptrs` their starts. Past `COLUMNS`, any finite value.
+    # A Triton function that gives a [rows, COUNT] tile before the weight's own scale: int8 or floats. `row` is a
+    # column of rows that exist, and `row_ptrs` their starts. Past `COLUMNS`, any finite value.
     load: Any
     # A Triton function that quantizes and stores a tile, for a format that `kernels.encode` writes.
     store: Any
+
+    @property
+    def packed(self) -> bool:
+        """Whether an element of `Weight.data` is anything but one column."""
+        return self.bits != 8
 
     def columns_in(self, width: int) -> int:
         """How many a row has whose `Weight.data` is this wide."""
@@ -84,15 +92,20 @@ class Format(str):
     int8_linear: str | None = None  # comfy-kitchen's linear that quantizes the rows to int8
     fused_gemm: str | None = None  # the same for rows that are quantized already, with a fused block's epilogue
     input_quantizer: str | None = None  # what stock rounds the rows with, on a card that multiplies the format itself
-    dequantizer: str
+    dequantizer: str | None = None  # comfy-kitchen's. Without one, stock's way is `expanded`
     requantizer: str | None = None  # what ComfyUI stores a weight with after merging a LoRA, if the table has it
 
     def merge_ops(self, rotated: bool = False, row_scales: bool = False) -> tuple[str, ...]:
         """What merging a LoRA calls, the dequantizer first. `row_scales` is for a weight with a scale for each row."""
-        return (self.dequantizer, self.requantizer) if self.requantizer else (self.dequantizer,)
+        return tuple(filter(None, (self.dequantizer, self.requantizer)))
 
     def dequantizer_for(self, w: Weight) -> str:
+        assert self.dequantizer
         return self.dequantizer
+
+    def expanded(self, w: Weight, dtype: torch.dtype) -> Tensor:
+        """As stock makes it, for a format that is not comfy-kitchen's."""
+        raise NotImplementedError
 
     def dequantizer_call(self, w: Weight, dtype: torch.dtype) -> dict[str, Any]:
         raise NotImplementedError
@@ -105,8 +118,8 @@ class Format(str):
     def cache_key(self) -> str:
         """Triton files a binary on disk under this, so it covers all that a kernel can read from the format."""
         members = (getattr(self, name) for name in dir(self) if name != "cache_key" and not name.startswith("_"))
-        read = [member for member in members if isinstance(member, int | float | triton.JITFunction)]
-        return str([self, *(member if isinstance(member, int | float) else source_key(member) for member in read)])
+        read = [member for member in members if isinstance(member, int | float | tuple | triton.JITFunction)]
+        return str([self, *(source_key(each) if isinstance(each, triton.JITFunction) else each for each in read)])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Format":
         return self

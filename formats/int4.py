@@ -28,7 +28,7 @@ class Int4(Format):
     quant_formats = ("convrot_w4a4",)
     layouts = ("TensorCoreConvRotW4A4Layout",)
     parameters = ("scale", "convrot_groupsize", "linear_dtype")
-    int8_linear = "convrot_w4a4_linear"
+    float_linear, int8_linear = "int4_float_linear", "convrot_w4a4_linear"
     dequantizer = "dequantize_convrot_w4a4_weight"
 
     def codes(self, w: Weight) -> Tensor:

@@ -9,19 +9,10 @@ from torch import Tensor
 from ..kernels.language import tl, triton
 from ..kernels.numerics import divide, rint, round_randomly
 from ..kernels.problems import Weight
-from ..kernels.stored import load_columns
+from ..kernels.stored import load_plain
 from .base import Described, Draws, Format, size_in
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as comfy-kitchen's dequantizers name them
-
-
-@triton.jit
-def load_int8(
-    FORMAT: tl.constexpr, row_ptrs: tl.tensor, block_scales_ptr: tl.tensor, codebook_ptr: tl.tensor,
-    row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
-    STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr, WIDE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    return load_columns(row_ptrs, first, COUNT, COLUMNS, STRIDE_COLUMN, WIDE)
 
 
 @triton.jit
@@ -41,12 +32,13 @@ def store_int8(
 
 class Int8(Format):
     dtypes = (torch.int8,)
-    load, store = load_int8, store_int8
+    plain = True
+    load, store = load_plain, store_int8
     quant_formats = ("int8_tensorwise",)
     layouts = ("TensorWiseINT8Layout",)
     parameters = ("scale", "convrot", "convrot_groupsize")
     float_linear, int8_linear, fused_gemm = "int8_float_linear", "int8_linear", "fused_int8_product"
-    dequantizer = "dequantize_int8_simple_dtype"
+    dequantizer: str = "dequantize_int8_simple_dtype"
     rotating_dequantizer = "dequantize_int8_convrot_weight_dtype"
 
     def codes(self, w: Weight) -> Tensor:

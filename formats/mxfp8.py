@@ -49,6 +49,7 @@ def store_mxfp8(
 class Mxfp8(Format):
     dtypes = (torch.float8_e4m3fn,)
     block, block_dtype = 32, torch.float8_e8m0fnu
+    part_dtype = torch.bfloat16  # a block's scale has its range
     load, store = load_mxfp8, store_mxfp8
     quant_formats = ("mxfp8",)
     layouts = ("TensorCoreMXFP8Layout",)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import fp8, int4, int8, mxfp8, nvfp4, w4a8
+from . import dense, fp8, gguf, int4, int8, mxfp8, nvfp4, w4a8
 from .base import Format
 
 FORMATS: tuple[Format, ...] = (
@@ -12,6 +12,8 @@ FORMATS: tuple[Format, ...] = (
     *fp8.FORMATS,
     *nvfp4.FORMATS,
     *mxfp8.FORMATS,
+    *dense.FORMATS,
+    *gguf.FORMATS,
 )
 BY_QUANT_FORMAT = {name: format for format in FORMATS for name in format.quant_formats}
 BY_LAYOUT = {name: format for format in FORMATS for name in format.layouts}

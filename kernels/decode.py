@@ -56,11 +56,11 @@ def stream_tile(gpu: Gpu, columns: int, least: int) -> tuple[int, int]:
 
 class DecodePlan(Plan):
     def __init__(self, gpu: Gpu, p: Decode) -> None:
-        """A `dtype` of int8 leaves out the weight's scale, offsets and rotation."""
+        """A `dtype` of int8 leaves out the weight's scale, offsets and rotation. Padding is expanded too."""
         w = p.weight
         if p.dtype not in (*FLOATS, torch.int8):
             raise Declined(f"cannot dequantize to {p.dtype}")
-        if w.format.bits != 8 or w.block_scales is not None or w.rotation or w.scale is None or w.scale.numel() > 1:
+        if w.format.packed or w.block_scales is not None or w.rotation or w.scale is None or w.scale.numel() > 1:
             self.out = placeholder((*w.data.shape[:-1], w.columns), p.dtype)
         else:
             self.out = torch.empty_like(w.data, dtype=p.dtype, device="meta")

@@ -1,18 +1,18 @@
 """A linear layer: the row kernel if the input needs one, then a GEMM with the stored or the expanded weight."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..formats.int8 import INT8
 from .decode import DecodePlan
-from .gemm import GemmPlan, Normed, can_share_a_launch
+from .gemm_plan import GemmPlan, Normed, Operands, can_share_a_launch
 from .gpu import Gpu
+from .low_rank import LowRankPlan, dense_linear
+from .parts import PartsPlan
 from .plan import Declined, Plan, require_floats
 from .problems import Decode, Linear, Rows, Weight
 from .rows import RowsPlan
-from .stored import weight_values
+from .stored import depth_of, weight_values
 from .strides import vector_stride
 
 
@@ -21,30 +21,53 @@ def _is_untouched(rows: Rows) -> bool:
     return not any(isinstance(step, Tensor) or step != default for step, default in steps)
 
 
-class _Input:
-    """The left operand and its row scales, if it has them."""
+def _part_dtype(gpu: Gpu, p: Linear) -> torch.dtype | None:
+    """For float rows of a type that the card's matrix units do not take. One row does not use them."""
+    dtype, rows = p.workload()
+    if p.rows.levels or p.row_scales is not None or rows <= 1 or gpu.tuning.can_dot(dtype):
+        return None
+    # With offsets a weight is split too, and is too small for fp16.
+    part = p.weight.format.part_dtype if p.weight.offsets is None else torch.bfloat16
+    return part if gpu.tuning.can_dot(part) else None
 
-    def __init__(self, gpu: Gpu, p: Linear) -> None:
+
+class _Input:
+    """All that comes before the GEMM."""
+
+    def __init__(self, gpu: Gpu, p: Linear, part_dtype: torch.dtype | None = None) -> None:
         if p.others or p.gated:
             raise Declined("several weights take one row and its RMS norm, and are not expanded")
         x, w = p.rows.x, p.weight
         weight_values(w)
-        if x.ndim == 0 or p.rows.shape[-1] != w.columns:
-            raise ValueError(f"an input of shape {list(x.shape)} does not fit a weight of {[len(w.data), w.columns]}")
+        if x.ndim == 0 or p.rows.shape[-1] != depth_of(w):
+            raise ValueError(f"an input of shape {list(x.shape)} does not fit a weight of {[len(w.data), depth_of(w)]}")
         if p.row_scales is None:
             require_floats(x)
         elif (x.dtype, p.row_scales.dtype) != (torch.int8, torch.float32):
             raise Declined("quantized rows that are not int8 with fp32 scales")
-        self._plan = None if _is_untouched(p.rows) else RowsPlan(gpu, p.rows, x.dtype)
-        self.launches = self._plan.launches if self._plan else []
+        self._rows = None if _is_untouched(p.rows) else RowsPlan(gpu, p.rows, x.dtype)
+        planned = Operands(self._rows.out, self._rows.row_scales) if self._rows else Operands(x, p.row_scales)
+        unmerged = p.epilogue.down is not None or p.epilogue.up is not None
+        self.low_rank = LowRankPlan(gpu, p, planned) if unmerged else None
+        self.parts = 2 if part_dtype and x.dtype == torch.float32 and not p.one_pass else 1
+        self._split = PartsPlan(gpu, planned.a, part_dtype, self.parts) if part_dtype else None
+        if self._split:
+            planned = Operands(self._split.out, self._split.row_scales)
+        self.planned = planned._replace(low=self.low_rank.out) if self.low_rank else planned
+        self.launches = [each for plan in (self._rows, self.low_rank, self._split) if plan for each in plan.launches]
 
-    def planned(self, p: Linear) -> tuple[Tensor, Tensor | None]:
-        return (self._plan.out, self._plan.row_scales) if self._plan else (p.rows.x, p.row_scales)
+    def rows(self, p: Linear) -> Operands:
+        if self._rows is None:
+            return Operands(p.rows.x, p.row_scales)
+        result = self._rows(p.rows)
+        return Operands(result) if isinstance(result, Tensor) else Operands(*result)
 
-    def __call__(self, p: Linear) -> Any:
-        if self._plan is None:
-            return p.rows.x, p.row_scales
-        return self._plan(p.rows) if p.rows.levels else (self._plan(p.rows), None)
+    def __call__(self, p: Linear) -> Operands:
+        operands = self.rows(p)
+        low = self.low_rank(p, operands) if self.low_rank else None
+        if self._split:
+            return Operands(*self._split(operands.a), low)
+        return operands if low is None else operands._replace(low=low)
 
 
 def _without_norm(p: Linear) -> Linear | None:
@@ -62,44 +85,63 @@ def _normed(p: Linear) -> Normed:
 
 
 class DirectPlan(Plan):
-    """Decodes the weight inside the GEMM: no temporary but the quantized rows."""
+    """Decodes the weight inside the GEMM: no temporary but the rows, quantized or in parts."""
+
+    floats: torch.dtype | None = None
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
         rest = _without_norm(p)
         self._norms = rest is not None
-        self._input = _Input(gpu, rest or p)
-        self._gemm = GemmPlan(gpu, *self._input.planned(p), p.weight, p.epilogue, _normed(p) if rest else None)
+        self._input = _Input(gpu, rest or p, _part_dtype(gpu, p))
+        normed = _normed(p) if rest else None
+        self._gemm = GemmPlan(gpu, self._input.planned, p.weight, p.epilogue, normed, self._input.parts, self.floats)
         self.launches = [*self._input.launches, *self._gemm.launches]
         self.risk = self._gemm.risk
 
     def __call__(self, p: Linear) -> Tensor:
-        a, row_scales = self._input(p)
-        return self._gemm.multiply(a, row_scales, p.weight, p.epilogue, _normed(p) if self._norms else None)
+        return self._gemm.multiply(self._input(p), p.weight, p.epilogue, _normed(p) if self._norms else None)
+
+
+class HalfPlan(DirectPlan):
+    """Multiplies int8 rows and weights as fp16, which holds both exactly, on a card whose int8 dot is a risk."""
+
+    floats = torch.float16
+
+    def __init__(self, gpu: Gpu, p: Linear) -> None:
+        if not gpu.tuning.int8_gemm_risk or not (p.rows.levels or p.row_scales is not None):
+            raise Declined("there is no int8 dot to avoid")
+        super().__init__(gpu, p)
 
 
 class ExpandedPlan(Plan):
     """Decodes the weight once, not once for each tile of rows: to int8 for our GEMM, or to floats for torch's."""
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
+        if p.rows.x.dtype == torch.float32 and gpu.tuning.matrix_units and _part_dtype(gpu, p):
+            raise Declined("torch's GEMM would leave the matrix units idle")
         self._input = _Input(gpu, p)
-        a, row_scales = self._input.planned(p)
-        self._decode = DecodePlan(gpu, Decode(p.weight._replace(rotation=0), a.dtype))
+        dtype = self._input.planned.a.dtype
+        self._decode = DecodePlan(gpu, Decode(p.weight._replace(rotation=0), dtype))
         self.launches = [*self._input.launches, *self._decode.launches]
         self._gemm, e = None, p.epilogue
-        if a.dtype == torch.int8:
-            self._gemm = GemmPlan(gpu, a, row_scales, Weight(INT8, self._decode.out, p.weight.scale), e)
+        if dtype == torch.int8:
+            self._gemm = GemmPlan(gpu, self._input.planned, Weight(INT8, self._decode.out, p.weight.scale), e)
             self.launches += self._gemm.launches
             self.risk = self._gemm.risk
         elif e.gate is not None or e.residual is not None or e.out is not None:
             raise Declined("torch's GEMM takes no gate, residual or output")
-        elif e.dtype != a.dtype or (e.bias is not None and e.bias.dtype != a.dtype):
+        elif e.dtype != dtype or (e.bias is not None and e.bias.dtype != dtype):
             raise Declined("torch's GEMM takes one dtype")
         else:
             vector_stride("the bias", e.bias, len(p.weight.data))
 
     def __call__(self, p: Linear) -> Tensor:
-        a, row_scales = self._input(p)
-        expanded = self._decode(Decode(p.weight, a.dtype))
-        if self._gemm is None:
-            return torch.nn.functional.linear(a, expanded, p.epilogue.bias)
-        return self._gemm.multiply(a, row_scales, Weight(INT8, expanded, p.weight.scale), p.epilogue)
+        operands, e = self._input(p) if self._gemm else self._input.rows(p), p.epilogue
+        expanded = self._decode(Decode(p.weight, operands.a.dtype))
+        if self._gemm:
+            return self._gemm.multiply(operands, Weight(INT8, expanded, p.weight.scale), e)
+        if p.weight.padding:
+            expanded = expanded[:, : depth_of(p.weight)]
+        if self._input.low_rank and e.up is not None:
+            return dense_linear(operands.a, expanded, e.bias, self._input.low_rank.turned(p), e.up, owned=True)
+        return torch.nn.functional.linear(operands.a, expanded, e.bias)

@@ -19,27 +19,37 @@ def half_of_bits(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_columns(
     row_ptrs: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr,
-    STRIDE: tl.constexpr, WIDE: tl.constexpr,
+    stride: tl.tensor, WIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`COUNT` elements of each row, with zeros past `LENGTH`. Whole tiles load unmasked."""
     column = first + index(tl.arange(0, COUNT), WIDE)[None, :]
     if LENGTH % COUNT == 0:
-        x = tl.load(row_ptrs + column * STRIDE)
+        x = tl.load(row_ptrs + column * stride)
     else:
-        x = tl.load(row_ptrs + column * STRIDE, column < LENGTH, other=0.0)
+        x = tl.load(row_ptrs + column * stride, column < LENGTH, other=0.0)
     return x
+
+
+@triton.jit
+def load_plain(
+    FORMAT: tl.constexpr, row_ptrs: tl.tensor, block_scales_ptr: tl.tensor, codebook_ptr: tl.tensor,
+    row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The `load` of a format that is `plain`."""
+    return load_columns(row_ptrs, first, COUNT, COLUMNS, STRIDE_COLUMN, WIDE)
 
 
 @triton.jit
 def load_runs(
     row_ptrs: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr,
-    STRIDE: tl.constexpr, WIDE: tl.constexpr,
+    stride: tl.tensor, WIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`load_columns` that leaves 16 neighbours in a thread, as a weight's bytes come, so that none change threads."""
     at = index(tl.arange(0, COUNT // 2), WIDE)
     column = first + tl.max_contiguous(tl.multiple_of(at + at // 8 * 8, 8), 8)[None, :]
-    low = tl.load(row_ptrs + column * STRIDE, column < LENGTH, other=0.0)
-    high = tl.load(row_ptrs + (column + 8) * STRIDE, column + 8 < LENGTH, other=0.0)
+    low = tl.load(row_ptrs + column * stride, column < LENGTH, other=0.0)
+    high = tl.load(row_ptrs + (column + 8) * stride, column + 8 < LENGTH, other=0.0)
     runs = tl.reshape(tl.join(low, high), (low.shape[0], COUNT // 16, 8, 2))
     return tl.reshape(tl.permute(runs, (0, 1, 3, 2)), (low.shape[0], COUNT))
 
@@ -87,13 +97,20 @@ def scale_codes(
     return w
 
 
+def depth_of(w: Weight) -> int:
+    """The length of the rows that it multiplies."""
+    return w.columns - w.padding
+
+
 def weight_values(w: Weight) -> dict[str, Any]:
     """Checks a weight, and gives the kernel parameters that describe it."""
     if w.data.ndim != 2 or w.data.dtype not in w.format.dtypes or w.columns == 0:
         raise Declined(f"a {w.format} weight stored as {w.data.dtype} {list(w.data.shape)}")
+    if not 0 <= w.padding < w.columns:
+        raise ValueError(f"a padding of {w.padding} does not fit {w.columns} columns")
     require_floats(w.scale, w.codebook, w.offsets)
     w.format.check(w)
-    packed = (w.block_scales, w.codebook, w.offsets, w.data if w.format.bits != 8 else None)
+    packed = (w.block_scales, w.codebook, w.offsets, w.data if w.format.packed else None)
     if any(tensor is not None and not tensor.is_contiguous() for tensor in packed):
         raise Declined("a packed weight that is not contiguous")
     return {

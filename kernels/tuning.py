@@ -75,6 +75,7 @@ class Tuning(NamedTuple):
     int8: Tiles = Tiles(Tile(16, 32, 128, 2), Tile(64, 64, 64, 4), Tile(64, 64, 64, 4))
     other_int8: tuple[Tile, ...] = ()  # for large products, the self-test times the first two that Triton suits
     packed: Tiles = Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 32, 32, 4, 1), Tile(64, 32, 32, 4, 1))
+    two_parts: Tiles = packed  # for fp32 rows, whose GEMM holds two sets of sums
     attention: Tile = Tile(32, 16, 0, 8, 1)  # queries by keys, for heads of up to 128 channels
     other_attention: tuple[Tile, ...] = ()
     attention_widened: Tile = Tile(64, 16, 16, 8, 1)  # k channels at a time: see `widens`. Larger tiles spill

@@ -15,7 +15,7 @@ from .op import Call, Op, Plans, case, timed
 from .reference import plainly
 from .rope import rope_call
 from .sample import KREA2_TOKENS, Sample
-from .shared import ANY_TILE, DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS, ROPE, ROWS
+from .shared import ANY_TILE, EXPAND_FOR_MANY_ROWS, INT8_ROWS, ROPE, ROWS, lora_cases
 
 
 def fused_rope(
@@ -170,6 +170,7 @@ def _gemm_cases(format: Format) -> tuple[Any, ...]:
         case("a few rows", _gemm_call, "time", rows=7, format=format),
         case("SwiGLU", _gemm_call, rows=1001, format=format, ending="swiglu", outputs=1008),
         case("style reference", _gemm_call, rows=501, format=format, ending="split", outputs=1008, batch=2),
+        *lora_cases(_gemm_call, format=format),
         case("Krea2, no epilogue", _gemm_call, "compile", rows=2101, format=format, ending="plain"),
         case("Krea2, down projection", _gemm_call, "compile", rows=2101, format=format, depth=16384),
         case("Krea2, residual", _gemm_call, "bench", rows=KREA2_TOKENS, format=format),
@@ -180,7 +181,7 @@ def _gemm_cases(format: Format) -> tuple[Any, ...]:
 def _gemm(name: str, format: Format) -> Op:
     if format is INT8:  # there is nothing to expand
         return _row(name, fused_gemm, ANY_TILE, _gemm_cases(format))
-    return _row(name, fused_gemm, DIRECT_OR_EXPANDED, _gemm_cases(format), preferred=EXPAND_FOR_MANY_ROWS)
+    return _row(name, fused_gemm, INT8_ROWS, _gemm_cases(format), preferred=EXPAND_FOR_MANY_ROWS)
 
 
 _INT8 = {"rotation": 256, "levels": 127}

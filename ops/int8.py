@@ -16,8 +16,8 @@ from .sample import KREA2_TOKENS, Sample
 from .shared import (
     ANY_TILE,
     DECODE,
-    DIRECT,
     ENCODE,
+    INT8_GEMM,
     ROWS,
     activated,
     linear_cases,
@@ -181,7 +181,7 @@ def _with_down_projection(build: Any, **options: Any) -> tuple[Any, ...]:
     return *stream_cases(build, rotate=True, **options), down
 
 
-def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = DIRECT) -> Op:
+def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = INT8_GEMM) -> Op:
     return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True)
 
 

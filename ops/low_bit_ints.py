@@ -13,8 +13,8 @@ from .op import Call, Case, Op, case
 from .sample import Sample
 from .shared import (
     DECODE,
-    DIRECT_OR_EXPANDED,
     EXPAND_FOR_MANY_ROWS,
+    INT8_ROWS,
     activated,
     dequantizer_call,
     linear_cases,
@@ -117,7 +117,7 @@ OPS = (
         "w4a8_int8_linear",
         "linear",
         w4a8_int8_linear,
-        DIRECT_OR_EXPANDED,
+        INT8_ROWS,
         linear_cases(_w4a8_linear_call, krea2=True) + _w4a8_forms(_w4a8_linear_call, rows=7, outputs=1008, depth=6144),
         EXPAND_FOR_MANY_ROWS,
         eager_needs_int_mm=True,
@@ -133,7 +133,7 @@ OPS = (
         "convrot_w4a4_linear",
         "linear",
         convrot_w4a4_linear,
-        DIRECT_OR_EXPANDED,
+        INT8_ROWS,
         linear_cases(_w4a4_linear_call),
         EXPAND_FOR_MANY_ROWS,
         stock_levels=7,

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..formats.base import Format
 from ..kernels.decode import DecodePlan
 from ..kernels.encode import EncodePlan
-from ..kernels.linear import DirectPlan, ExpandedPlan
+from ..kernels.linear import DirectPlan, ExpandedPlan, HalfPlan
 from ..kernels.other_tiles import SecondGemm, ThirdGemm
 from ..kernels.plan import Declined
 from ..kernels.problems import Epilogue, Linear, Rows, Weight
@@ -23,8 +23,11 @@ ROPE: Plans = {"triton": RopePlan}
 ENCODE: Plans = {"triton": EncodePlan}
 DECODE: Plans = {"triton": DecodePlan}
 DIRECT: Plans = {"triton": DirectPlan}
-ANY_TILE: Plans = {**DIRECT, "triton-tile2": SecondGemm, "triton-tile3": ThirdGemm}
 DIRECT_OR_EXPANDED: Plans = {**DIRECT, "triton-expanded": ExpandedPlan}
+# For rows that are quantized to int8.
+INT8_GEMM: Plans = {**DIRECT, "triton-fp16": HalfPlan}
+ANY_TILE: Plans = {**INT8_GEMM, "triton-tile2": SecondGemm, "triton-tile3": ThirdGemm}
+INT8_ROWS: Plans = {**INT8_GEMM, **DIRECT_OR_EXPANDED}
 EXPAND_FOR_MANY_ROWS = {"medium": "triton-expanded", "large": "triton-expanded"}
 
 # [outputs, depth] of the layers that dominate a step.
@@ -84,6 +87,20 @@ def linear_cases(
             case(f"{model}, N {n}, K {k}", build, "bench", rows=KREA2_TOKENS, outputs=n, depth=k, bias=bias, **options)
             for model, (n, k), bias in full
         ),
+    )
+
+
+def lora_cases(build: Callable[..., Call], **options: Any) -> tuple[Case, ...]:
+    """From a `build(sample, rows, outputs, depth, **options)`. One row, a few and many each have a way of their own."""
+
+    def with_lora(s: Sample, rows: int, rank: int, outputs: int = 1008, depth: int = 1024) -> Call:
+        down, up = s.normal(rank, depth) * depth**-0.5, s.normal(s.outputs(outputs), rank) * rank**-0.5
+        return build(s, rows, outputs=outputs, depth=depth, **options) | {"down": down, "up": up / 2}
+
+    return (
+        case("a LoRA", with_lora, rows=1101, rank=32),
+        case("two LoRAs, a prompt", with_lora, rows=77, rank=52),
+        case("a LoRA, one token", with_lora, rows=1, rank=16),
     )
 
 

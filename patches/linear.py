@@ -15,7 +15,7 @@ from ..dispatch.decide import decision_for, ours_leads, traits_of
 from ..dispatch.table import OPS
 from ..internals.of_comfyui import is_paged_in
 from ..internals.of_torch import parameters_of
-from ..kernels.gemm import can_share_a_launch
+from ..kernels.gemm_plan import can_share_a_launch
 from ..kernels.problems import Weight
 from ..ops.float_linears import normed_call, with_epilogue
 from ..ops.op import Call

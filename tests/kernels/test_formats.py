@@ -17,7 +17,7 @@ from harness import Draw, assert_rounded, eager, kitchen_reads, ours
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
-@each_format
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.dequantizer])
 def test_a_sample_decodes_as_comfy_kitchen_decodes_it(format):
     if format.dequantizer == "dequantize_w4a8_int8_weight" and not kitchen_reads(format.bits):
         pytest.skip("this comfy-kitchen has no storage of this width")

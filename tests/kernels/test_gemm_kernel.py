@@ -7,12 +7,12 @@ from comfyui_amd_kernels.formats.fp8 import E4M3
 from comfyui_amd_kernels.formats.int8 import INT8
 from comfyui_amd_kernels.formats.table import BY_QUANT_FORMAT
 from comfyui_amd_kernels.formats.w4a8 import BY_BITS
-from comfyui_amd_kernels.kernels.gemm import DEEPEST
+from comfyui_amd_kernels.kernels.gemm_plan import DEEPEST
 from comfyui_amd_kernels.kernels.linear import DirectPlan
 from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.kernels.problems import FLOATS, Decode, Epilogue, Linear, Rows, Weight
 from comfyui_amd_kernels.kernels.rows import RowsPlan
-from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, SMALL_ROWS
+from comfyui_amd_kernels.kernels.tuning import DEFAULT, MEDIUM_ROWS, RDNA2, SMALL_ROWS
 from comfyui_amd_kernels.ops.float_linears import float_call, normed_call
 from comfyui_amd_kernels.ops.int8 import linear_call
 from comfyui_amd_kernels.ops.reference import formula, hadamard, meaning
@@ -84,10 +84,8 @@ def test_any_format_shape_layout_and_dtype(seed):
     outputs = draw.pick(1, 5, 16, 37) if gpu.tuning.can_dot(draw.dtype) else draw.pick(1, 3)
     columns, _, _, name, call = stored(draw, form, outputs)
     call["bias"] = draw.view(draw.normal(outputs)) if draw.chance() else None
-    plan, leading = (
-        draw.pick(*(plan for plan in OPS[name].plans if "tile" not in plan)),
-        draw.pick(draw.leading(2), (2, 3, 3), (70,), (3, 1)),
-    )
+    plans = [plan for plan in OPS[name].plans if "tile" not in plan and ("fp16" not in plan or gpu.tuning == RDNA2)]
+    plan, leading = draw.pick(*plans), draw.pick(draw.leading(2), (2, 3, 3), (70,), (3, 1))
     inputs = "input" if OPS[name].stock else "x"
     call[inputs] = draw.view(draw.normal(*leading, columns))
     if "input_act" in OPS[name].parameters and draw.chance():
@@ -95,7 +93,7 @@ def test_any_format_shape_layout_and_dtype(seed):
     try:
         result = planned(name, call, gpu, plan)
     except Declined as refusal:
-        assert "has no fast" in str(refusal) or "torch's GEMM takes" in str(refusal)
+        assert any(reason in str(refusal) for reason in ("has no fast", "torch's GEMM", "no int8 dot"))
         call = {key: value for key, value in call.items() if not key.startswith(("residual", "input_act"))}
         call[inputs] = draw.normal(2, 2, columns)
         result = planned(name, call, gpu)
@@ -165,7 +163,8 @@ def test_float_rows_meet_an_integer_weight_unquantized(seed):
     call = as_fields(dequantizer, call)
     name = call["format"].float_linear
     call["input"] = draw.normal(draw.pick(1, 5), columns)
-    _assert_gemm(name, call, planned(name, call, plan=draw.pick(*OPS[name].plans)))
+    plan = "triton" if draw.dtype == torch.float32 else draw.pick(*OPS[name].plans)
+    _assert_gemm(name, call, planned(name, call, plan=plan))
 
 
 @seeds(10)

@@ -20,6 +20,8 @@ def _cases():
         timed = [case for case in op.cases if case.use == "time"]
         cases = [case for case in timed if not (INTERPRETED and case is timed[2])]
         cases += [case for case in op.cases if case.use == "check"]
+        if op.name.startswith("gguf_") and op.name != "gguf_q4_k_linear":  # they differ only in their `load`
+            cases = cases[turn % 4 :: 4]
         for at, case in enumerate(cases, turn):
             dtype = FLOATS[at % (2 if op.family == "attention" else 3)]  # fp32 attention stays with torch
             marks = [pytest.mark.every_pair] if case is cases[1] and not op.stock else []
