@@ -140,6 +140,8 @@ def activate(x: tl.tensor, other: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
         x = x * tl.sigmoid(x) * other
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x) * other
+    elif ACTIVATION == "by_head":
+        x = x * other
     elif ACTIVATION == "situ":
         x = 100.0 * _tanh(x * 0.25) * tl.sigmoid(x) * _tanh(other * 0.04)
     return x

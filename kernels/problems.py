@@ -52,8 +52,8 @@ class Rows(NamedTuple):
     """A pass over the last axis. The steps run in the order of the fields, and each is optional."""
 
     x: Tensor
-    activation: str | None = None  # "gelu_tanh", or with `other`: "swiglu", "situ", "sigmoid"
-    other: Tensor | None = None  # what a gated activation of x multiplies
+    activation: str | None = None  # "gelu_tanh", or with `other`: "swiglu", "situ", "sigmoid", "by_head"
+    other: Tensor | None = None  # what a gated activation of x multiplies; for "by_head", one factor a head
     lead: Tensor | None = None  # columns that join the row in front of the activated ones
     finite: bool = False  # NaN becomes 0, and a value beyond fp16's range its largest
     norm: str | None = None  # "rms" or "layer"
@@ -66,12 +66,21 @@ class Rows(NamedTuple):
     residual: Tensor | None = None  # in place of a shift, with a row for each token whatever `split` and `index` say
     split: int = 0  # a scale or shift of shape [batch, 2, columns] changes to its second vector at this token
     # int32 [tokens]: which vector each token takes, of a scale or shift of shape [..., vectors, columns]
-    index: Tensor | None = None
+    index: Tensor | None = None  # type: ignore[assignment]
     rotation: int = 0  # ConvRot group size
     levels: int = 0  # quantize to [-levels, levels] with one scale a row; the result is (codes, scales)
     seed: int = 0  # above 0, round stochastically
     in_place: bool = False  # with `levels`, each row's codes take the first bytes of that row
     out: Tensor | None = None  # where floats go otherwise, if not to a new tensor; it may be x or the residual
+
+    @property
+    def spread(self) -> int:
+        """How many of x's columns share one of `other`'s."""
+        if self.activation != "by_head" or self.other is None:
+            return 1
+        if not 0 < self.other.shape[-1] <= self.x.shape[-1] or self.x.shape[-1] % self.other.shape[-1]:
+            raise ValueError(f"{self.other.shape[-1]} heads do not fit rows of {self.x.shape[-1]}")
+        return self.x.shape[-1] // self.other.shape[-1]
 
     @property
     def addend(self) -> Tensor | None:

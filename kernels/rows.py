@@ -10,6 +10,8 @@ several chunks, because one tile would pad 6144 columns to 8192. A row with a Na
 # The kernel grows tuples as its loops unroll.
 # mypy: disable-error-code="assignment,misc"
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -55,6 +57,7 @@ def rows_kernel(
     STRIDE_X: tl.constexpr, STRIDE_OTHER: tl.constexpr, STRIDE_LEAD: tl.constexpr, STRIDE_SCALE: tl.constexpr,
     STRIDE_SHIFT: tl.constexpr, STRIDE_GAIN: tl.constexpr, STRIDE_OUT: tl.constexpr,
     SCALE_STEP: tl.constexpr, SHIFT_STEP: tl.constexpr, COLUMNS: tl.constexpr, LEAD: tl.constexpr, FINITE: tl.constexpr,
+    SPREAD: tl.constexpr,
     ACTIVATION: tl.constexpr, NORM: tl.constexpr, GAIN_BASE: tl.constexpr, BASE: tl.constexpr, GROUP: tl.constexpr,
     LEVELS: tl.constexpr, DITHER: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -74,7 +77,8 @@ def rows_kernel(
         other = x
         if other_ptr is not None:
             other_ptrs = other_ptr + row_start(row, inner, stride_other_outer, stride_other_inner)
-            other = load(other_ptrs + _across(column, stride_other, STRIDE_OTHER), mask)
+            other_column = column // SPREAD if SPREAD > 1 else column
+            other = load(other_ptrs + _across(other_column, stride_other, STRIDE_OTHER), mask)
         x = activate(x, other, ACTIVATION)
         if chunk * CHUNK < LEAD:
             lead_ptrs = lead_ptr + row_start(row, inner, stride_lead_outer, stride_lead_inner)
@@ -200,7 +204,7 @@ class RowsPlan(Plan):
             first_of(each) if vectors else before_split(each, p.split) for each in (p.scale, p.shift)
         )
         self._strides = RowStrides(
-            leading, x=(p.x, columns - lead), other=(p.other, columns - lead), lead=(p.lead, lead),
+            leading, x=(p.x, columns - lead), other=(p.other, (columns - lead) // p.spread), lead=(p.lead, lead),
             scale=(scale, columns), shift=(p.residual if shift is None else shift, columns), out=(self.out, columns),
         )  # fmt: skip
         if self._strides.tangled:
@@ -209,14 +213,15 @@ class RowsPlan(Plan):
             self.out = placeholder(p.shape, self.out.dtype)
         self.row_scales = placeholder((*leading, 1), torch.float32) if p.levels else None
         inputs = self._strides.planned(p.x, p.other, p.lead, p.scale, p.addend)
+        strides: dict[str, Any] = self._strides.any_columns(*_BY_ROW)
         rows, chunk, warps = _shape(gpu.tuning, columns, p.rotation)
         self.launches = [
             Launch(
                 gpu, rows_kernel, cdiv(self._strides.rows, rows), (*inputs, p.gain, p.index, self.out, self.row_scales),
-                warps=warps, **self._strides.any_columns(*_BY_ROW), eps=float(p.eps), seed=p.seed % (2**31 - 1),
+                warps=warps, **strides, eps=float(p.eps), seed=p.seed % (2**31 - 1),
                 split=p.split, vectors=vectors, STRIDE_GAIN=vector_stride("the norm weight", p.gain, columns),
                 SCALE_STEP=scale_step, SHIFT_STEP=shift_step, COLUMNS=columns, LEAD=lead, FINITE=p.finite,
-                ACTIVATION=p.activation, NORM=p.norm, BASE=p.base,
+                SPREAD=p.spread, ACTIVATION=p.activation, NORM=p.norm, BASE=p.base,
                 GAIN_BASE=p.gain_base, GROUP=p.rotation, LEVELS=p.levels, DITHER=p.seed > 0, ROWS=rows, CHUNK=chunk,
             )
         ]  # fmt: skip

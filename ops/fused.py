@@ -104,7 +104,7 @@ def _plain_call(s: Sample, rows: int, columns: int, **output: Any) -> Call:
 
 def _residual_call(s: Sample, rows: int) -> Call:
     x, residual = (s.normal(1, s.rows(rows), 6144) for _ in range(2))
-    return {"x": x, "scale": _modulation(s, 1, 6144, False), "base": 0.0, "shift": residual, "in_place": True}
+    return {"x": x, "scale": _modulation(s, 1, 6144, False), "base": 0.0, "residual": residual, "in_place": True}
 
 
 def _indexed_call(s: Sample, rows: int, residual: bool = False, **steps: Any) -> Call:
@@ -113,6 +113,11 @@ def _indexed_call(s: Sample, rows: int, residual: bool = False, **steps: Any) ->
     call = {"x": x, "norm": "rms", "eps": 1e-5, "gain": s.near(1.0, 3840, dtype=s.dtype), "scale": scale, **steps}
     call["index"] = s.bytes(x.shape[1], high=5).int()
     return call | ({"base": 0.0, "residual": stream, "out": stream} if residual else {"shift": shift})
+
+
+def _by_head_call(s: Sample, rows: int, **output: Any) -> Call:
+    x, gates = (s.normal(1, s.rows(rows), width) for width in (4096, 32))
+    return {"x": x, "activation": "by_head", "other": gates, **output}
 
 
 def _packed_call(s: Sample, rows: int, **output: Any) -> Call:
@@ -196,6 +201,7 @@ _ROWS_CASES = (
     case("gate and residual", _residual_call, rows=77),
     case("a vector for each token", _indexed_call, rows=77, **_INT8),
     case("norm, gate and residual", _indexed_call, rows=77, residual=True, finite=True),
+    case("a gate for each head", _by_head_call, rows=77, **_INT8),
     case("codes in place", _packed_call, rows=77, **_INT8),
     case("Flux.2", _activated_call, "compile", rows=77, activation="swiglu", columns=18432, lead=6144, **_INT8),
     case("Krea2, down projection", _plain_call, "compile", rows=2101, columns=16384, **_INT8),

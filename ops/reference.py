@@ -101,6 +101,8 @@ def _rows(p: Rows, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
         x = 4 * (x / 4).tanh() * x.sigmoid() * 25 * (p.other.to(dtype) / 25).tanh()
     elif p.other is not None and p.activation == "sigmoid":
         x = x.sigmoid() * p.other.to(dtype)
+    elif p.other is not None and p.activation == "by_head":
+        x = x * p.other.to(dtype).repeat_interleave(p.spread, -1)
     if p.lead is not None:
         x = torch.cat([p.lead.to(dtype), x], -1)
     if p.finite:

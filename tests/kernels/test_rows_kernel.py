@@ -113,6 +113,16 @@ def test_codes_take_the_place_of_their_row(dtype):
     assert torch.equal(codes, want[0]) and torch.equal(scales, want[1]) and codes.data_ptr() == gate.data_ptr()
 
 
+@pytest.mark.parametrize(("heads", "channels"), [(1, 24), (3, 40), (10, 128)])
+def test_each_head_takes_its_own_gate(heads, channels, bounds_checked):
+    draw = Draw(heads)
+    x, gates = (draw.view(draw.normal(2, 3, width)) for width in (heads * channels, heads))
+    want = (x.double().unflatten(-1, (heads, -1)) * gates.double()[..., None]).flatten(-2)
+    assert_rounded(ours("fused_rows", x=x, activation="by_head", other=gates), want)
+    with pytest.raises(ValueError, match="heads"):
+        ours("fused_rows", x=x, activation="by_head", other=draw.normal(2, 3, 7))
+
+
 def test_what_overflows_fp16_can_be_made_finite():
     x, other = (on_device([row], torch.float16) for row in ([400, 400, torch.nan, 20], [400, -torch.inf, 1, 2]))
     result = ours("fused_rows", x=x, activation="swiglu", other=other, finite=True)
