@@ -35,10 +35,10 @@ from ..patches.context import no_fallback
 from ..patches.undo import Patches
 from .host_code import Entry
 from .kind import Inspector, Kind
-from .proof import Arguments, Effect, Probe, Proof, compare, proving
+from .proof import Arguments, Effect, Probe, Proof, compare, flat, proving
 from .stand_ins import StandIn
 
-_PATCHES_OUTSIDE_BLOCKS = {"post_input"}
+_PATCHES_OUTSIDE_BLOCKS = {"post_input", "double_block", "noise_refiner"}
 
 
 class Fusion(NamedTuple):
@@ -53,7 +53,7 @@ class Fusion(NamedTuple):
     # Takes a `Probe` and the real call's arguments by name, and makes small calls like it. None restates nothing.
     probe: Callable[..., None] | None
     ops: tuple[str, ...]  # of the table, that it calls whatever the weights' format
-    streams: tuple[str, ...] = ("x",)  # the leading arguments, whose new values the block returns
+    streams: tuple[str, ...] = ("x",)  # the leading arguments, or tuples, whose new values the block returns
     method: str = "forward"
     family: str = "fusion"  # the node input that turns it off
     # Takes the block and the arguments. False for a call that is none of its business, or it raises `Declined`.
@@ -120,6 +120,10 @@ def _with_effects(result: Any, streams: list[Tensor], effects: tuple[Effect, ...
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
+def _untagged(value: Any) -> Any:
+    return tuple(map(_untagged, value)) if type(value) is tuple else untagged({"": value})[""]
+
+
 def _sizes(x: Tensor) -> Hashable:
     """Equal for inputs that need the same binaries."""
     return size_class(x.numel() // 4096), size_class(x.shape[:-1].numel()), *(side > 1 for side in x.shape)
@@ -176,8 +180,8 @@ class Guard:
         if torch.compiler.is_compiling():
             return original(block, *args, **kwargs)
         fusion, scope = self.fusion, current_scope()
-        streams: list[Any] = [args[at] if at < len(args) else kwargs.get(n) for at, n in enumerate(fusion.streams)]
-        x = streams[0]
+        streams = flat(args[at] if at < len(args) else kwargs.get(name) for at, name in enumerate(fusion.streams))
+        x = streams[0] if streams else None
         if not (scope.setting.enabled and isinstance(x, Tensor) and gpu_of(x.device)) or proving.get():
             return original(block, *args, **kwargs)
         run = self._runs.get(scope) or self._runs.setdefault(scope, _Run())
@@ -230,11 +234,13 @@ class Guard:
             run.refused[block] = _reason(error)
             raise
         form = (device, x.dtype, x.ndim, *map(type, args), *kwargs, *map(type, kwargs.values()))
+        if options:  # a switch that the block reads, as LTX's guiders set them, makes it another block
+            form += (*((name, on) for name, on in options.items() if type(on) is bool and name in kind.code.names),)
         return (kind.token, form, x.shape, overridden), kind
 
     def _call(self, block: Any, x: Tensor, args: Any, kwargs: Any, effects: tuple[Effect, ...] = ()) -> Any:
         if type(x) is not Tensor:
-            args, kwargs = untagged(dict(enumerate(args))).values(), untagged(kwargs)  # type: ignore[arg-type]
+            args, kwargs = _untagged(args), {name: _untagged(value) for name, value in kwargs.items()}
         if self._writes and effects:
             return self._fused(block, *args, **kwargs, in_place=all(effect.returned for effect in effects))
         return self._fused(block, *args, **kwargs)

@@ -1,12 +1,11 @@
 """The linear layers of a fused block, with their epilogues."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import comfy.ops
-import torch
 from torch import Tensor
 
 from ..dispatch.decide import ours_leads
@@ -15,7 +14,7 @@ from ..dispatch.table import OPS
 from ..kernels.problems import Weight
 from ..patches.borrow import Borrowed, borrow, is_plain_linear
 from ..patches.context import no_fallback
-from .steps import Input, run_step
+from .steps import Input, ready_step, run_step
 
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
 
@@ -34,16 +33,21 @@ def _lent(linear: Any, rows: Input) -> Iterator[Borrowed | None]:
         yield borrowed
 
 
+def gemm_is_ours(weight: Weight, rows: Input) -> bool:
+    """For a layer that quantizes its input: whether our GEMM won on this GPU."""
+    linear, gemm = weight.format.int8_linear, weight.format.fused_gemm
+    if not (linear and gemm) or weight.offsets is not None:  # offsets take a weight off the int8 grid
+        return False
+    return ours_leads(OPS[linear], rows.like, rows.count) and ours_leads(OPS[gemm], rows.like, rows.count)
+
+
 def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor] | None:
-    """Our GEMM on rows that are quantized once, if it won on this GPU. It takes the fields of an `Epilogue`."""
+    """Our GEMM on rows that are quantized once. It takes the fields of an `Epilogue`."""
     if borrowed is None or not borrowed.int8_rows:
         return None
     weight = borrowed.weight
     assert isinstance(weight, Weight)
-    linear, gemm = weight.format.int8_linear, weight.format.fused_gemm
-    if not (linear and gemm) or weight.offsets is not None:  # offsets take a weight off the int8 grid
-        return None
-    if not (ours_leads(OPS[linear], rows.like, rows.count) and ours_leads(OPS[gemm], rows.like, rows.count)):
+    if not ((gemm := weight.format.fused_gemm) and gemm_is_ours(weight, rows)):
         return None
     codes, row_scales = rows.codes(weight.rotation)
     epilogue = {"dtype": rows.like.dtype, "bias": borrowed.bias}
@@ -58,42 +62,98 @@ def _of_floats(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
         return linear(x)
 
 
+def _product(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
+    gemm = _fused_gemm(borrowed, rows)
+    return gemm() if gemm else _of_floats(linear, borrowed, rows)
+
+
 def project(linear: Any, rows: Input) -> Tensor:
     with _lent(linear, rows) as borrowed:
-        gemm = _fused_gemm(borrowed, rows)
-        return gemm() if gemm else _of_floats(linear, borrowed, rows)
+        return _product(linear, borrowed, rows)
+
+
+def project_all(linears: Iterable[Any], rows: Input) -> list[Tensor]:
+    """Nothing reads the rows after this."""
+    results = [project(linear, rows) for linear in linears]
+    rows.release()
+    return results
 
 
 def add_gated(
-    linear: Any, rows: Input, residual: Tensor, gate: Tensor, split: int = 0, out: Tensor | None = None
+    linear: Any,
+    rows: Input,
+    residual: Tensor,
+    gate: Tensor | None = None,
+    split: int = 0,
+    out: Tensor | None = None,
+    index: Tensor | None = None,
 ) -> Tensor:
     """`residual + gate * linear(rows)`, in `out` or a new tensor. Nothing reads the rows after this."""
     rows.last_use = True
+    ending = {"scale": gate, "base": 0.0, "residual": residual, "split": split, "index": index}
+    direct = out if out is not None and out.is_contiguous() else None  # our GEMM writes whole rows, one after another
     with _lent(linear, rows) as borrowed:
-        if gemm := _fused_gemm(borrowed, rows):
-            # Our GEMM writes whole rows, one after another.
-            direct = out if out is not None and out.is_contiguous() else None
+        gemm = _fused_gemm(borrowed, rows)
+        if gemm and index is None:
             y = gemm(residual=residual, gate=gate, split=split, out=direct)
+            rows.release()
             return y if out is None or out is direct else out.copy_(y)
-        y = _of_floats(linear, borrowed, rows)
-    if out is not None and not split:
-        return torch.addcmul(residual, y, gate, out=out)
-    y = run_step("fused_rows", x=y, scale=gate, base=0.0, shift=residual, split=split, in_place=True)
-    return y if out is None else out.copy_(y)
+        # A GEMM for each frame would waste more on part-filled tiles than a second pass takes.
+        if gemm and direct is not None and direct is not residual:
+            finish = ready_step("fused_rows", x=direct, **ending, in_place=True)
+            gemm(out=direct)
+            return finish()
+        y = gemm() if gemm else _of_floats(linear, borrowed, rows)
+    rows.release()
+    return run_step("fused_rows", x=y, **ending, in_place=out is None, out=out)
 
 
-def swiglu(gate: Any, up: Any, rows: Input) -> Tensor:
-    """`silu(gate(rows)) * up(rows)`. These are a block's largest tensors, so the result takes the gate's place."""
+def gelu(up: Any, rows: Input) -> Input:
+    """An MLP's hidden rows. Nothing reads `rows` after this."""
+    (hidden,) = project_all([up], rows)
+    return Input(hidden, spent=True, activation="gelu_tanh")
+
+
+def _halves(borrowed: Borrowed | None, outputs: int, rows: Input) -> tuple[Borrowed, Borrowed] | None:
+    """For a layer that is large enough, unless each half would quantize the rows again."""
+    if borrowed is None or rows.count * outputs < HALVED_FROM:
+        return None
+    if borrowed.int8_rows and not _fused_gemm(borrowed, rows):
+        return None
+    first, second = borrowed.outputs(slice(outputs // 2)), borrowed.outputs(slice(outputs // 2, None))
+    return (first, second) if first and second else None
+
+
+def _gated(hidden: Tensor, up: Any, borrowed: Borrowed | None, rows: Input, finite: bool) -> Input:
+    """These are a block's largest tensors, so `silu(hidden) * up(rows)` takes the place of `hidden`."""
+    if gemm := _fused_gemm(borrowed, rows):
+        gemm(gate=hidden, swiglu=True)
+        return Input(hidden, spent=True, finite=True) if finite else Input(hidden, spent=True)
+    activate = partial(run_step, "fused_rows", activation="swiglu", finite=finite, in_place=True)
+    if halves := _halves(borrowed, width := hidden.shape[-1], rows):
+        for part, half in zip(hidden.tensor_split([width // 2], -1), halves, strict=True):
+            activate(x=part, other=_of_floats(up, half, rows))
+    else:
+        activate(x=hidden, other=_of_floats(up, borrowed, rows))
+    return Input(hidden, spent=True)
+
+
+def swiglu(gate: Any, up: Any, rows: Input, finite: bool = False) -> Input:
+    """`silu(gate(rows)) * up(rows)`, made `finite` as in `Rows`. Nothing reads `rows` after this."""
     hidden = project(gate, rows)
-    activate = partial(run_step, "fused_rows", activation="swiglu", in_place=True)
     with _lent(up, rows) as borrowed:
-        if gemm := _fused_gemm(borrowed, rows):
-            return gemm(gate=hidden, swiglu=True)
-        if borrowed and hidden.numel() >= HALVED_FROM:
-            middle = hidden.shape[-1] // 2
-            first, second = borrowed.outputs(slice(middle)), borrowed.outputs(slice(middle, None))
-            if first and second:
-                activate(x=hidden[..., :middle], other=first.linear(rows.floats()))
-                activate(x=hidden[..., middle:], other=second.linear(rows.floats()))
-                return hidden
-        return activate(x=hidden, other=_of_floats(up, borrowed, rows))
+        result = _gated(hidden, up, borrowed, rows, finite)
+    rows.release()
+    return result
+
+
+def packed_swiglu(gate_and_up: Any, rows: Input) -> Input:
+    """The same, from one layer."""
+    with _lent(gate_and_up, rows) as borrowed:
+        if halves := _halves(borrowed, gate_and_up.out_features, rows):
+            result = _gated(_product(gate_and_up, halves[0], rows), gate_and_up, halves[1], rows, False)
+        else:
+            gate, up = _product(gate_and_up, borrowed, rows).chunk(2, -1)
+            result = Input(gate, spent=True, activation="swiglu", other=up)
+    rows.release()
+    return result

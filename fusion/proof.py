@@ -61,6 +61,10 @@ class Effect(NamedTuple):
     returned: bool  # the result is that very tensor
 
 
+def flat(streams: Iterable[Any]) -> list[Any]:
+    return [stream for given in streams for stream in (given if type(given) in (tuple, list) else (given,))]
+
+
 def _record(value: Any) -> Any:
     """A copy to compare. Each side has functions and modules of its own, so only their presence counts."""
     if isinstance(value, Tensor):
@@ -71,6 +75,8 @@ def _record(value: Any) -> Any:
         return _record(vars(value))
     if isinstance(value, tuple | list):
         return dict(enumerate(map(_record, value)))
+    if slots := getattr(value, "__slots__", None):
+        return {name: _record(getattr(value, name)) for name in slots}
     return callable if callable(value) else value
 
 
@@ -91,7 +97,7 @@ class Probe(Sample):
         super().__init__(like.device, like.dtype, seed=1)
         self.block: Any = None
         self.log: defaultdict[str, list[Any]] = defaultdict(list)
-        self.effects = [Effect(False, False)] * len(streams)
+        self.effects: list[Effect] = []
         self._forward, self._real, self._streams = forward, real, streams
 
     def stream(self, *shape: int) -> Tensor:
@@ -107,15 +113,26 @@ class Probe(Sample):
         matrices = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1)
         return matrices.unflatten(-1, (2, 2)).to(like.dtype)
 
+    def mask(self, like: Tensor | None, queries: int, keys: int) -> Tensor | None:
+        """With the real one's axes and type."""
+        if like is None:
+            return None
+        scores = self.normal(*(1,) * (like.ndim - 2), queries if like.shape[-2] > 1 else 1, keys) * 2
+        return scores >= scores.median(-1, True).values if like.dtype == torch.bool else scores.to(like.dtype)
+
     def attention(self, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for any of ComfyUI's attention functions, and notes how it was called."""
         boxed = not isinstance(q, Tensor)
         q, k, v = (x.take() if boxed else x for x in (q, k, v))
+        kwargs = {name: value for name, value in kwargs.items() if value is not None}
         self.log["attention"].append(_record([boxed, q, k, v, heads, args, kwargs]))
         if not kwargs.get("skip_reshape"):
             q, k, v = (x.unflatten(-1, (-1, q.shape[-1] // heads)).transpose(1, 2) for x in (q, k, v))
         k, v = (x.float().repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
         scores = q.float() @ k.mT * (kwargs.get("scale") or q.shape[-1] ** -0.5)
+        if (mask := args[0] if args else kwargs.get("mask")) is not None:
+            mask = mask[:, None] if mask.ndim == 3 else mask
+            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         out = (scores.softmax(-1) @ v).to(q.dtype)
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
@@ -143,16 +160,16 @@ class Probe(Sample):
         if "transformer_options" in self._real.signature.parameters:
             changes["transformer_options"] = self._options(self._real.named()["transformer_options"] or {})
         call = self._real.replaced(**changes)
-        before = [changes[name].clone() for name in self._streams]
+        streams = flat(changes[name] for name in self._streams)
+        before = [stream.clone() for stream in streams]
         result = self._forward(self.block, *call.args, **call.kwargs)
-        after = _record(changes)
-        for at, (name, old) in enumerate(zip(self._streams, before, strict=True)):
-            stream, new = changes[name], as_tuple(result)[at]
+        self.effects, left = [], []
+        for stream, old, new in zip(streams, before, as_tuple(result)[: len(streams)], strict=True):
             updated = not torch.equal(stream, old) and _agree(stream, new)
-            self.effects[at] = Effect(updated, updated and stream is new)
-            if updated:  # the guard does that for fused code
-                after[name] = old
-        self.log["results"].append(_record([result, after]))
+            self.effects.append(Effect(updated, updated and stream is new))
+            left.append(old if updated else stream)  # the guard does that for fused code
+        rest = {name: value for name, value in changes.items() if name not in self._streams}
+        self.log["results"].append(_record([result, left, rest]))
 
     def _options(self, real: dict[str, Any]) -> dict[str, Any]:
         def override(host: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -21,6 +21,7 @@ class _Linear(nn.Module):
     """Each output mixes two inputs. That shows where a layer's result goes as well as a matrix would, without one."""
 
     weight = bias = None
+    comfy_force_forward = True  # or a newer `linear_input_act` may go for the weight
 
     def __init__(self, layer: Any, draw: Sample, listener: Listener | None) -> None:
         super().__init__()

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
@@ -20,6 +21,19 @@ class Model(NamedTuple):
     networks: tuple[str, ...]  # that go by this name, each as "module:Class"
     fusions: tuple["Fusion", ...]
     install: Callable[[Patches, "dict[Fusion, Guard]"], None] | None = None  # for whatever else it changes
+    relatives: tuple[tuple[str, str], ...] = ()  # other names, each with its "module:Class"
+
+
+def where_present(*fusions: "Fusion") -> tuple["Fusion", ...]:
+    """For blocks that are newer than the oldest ComfyUI that we support. A missing file is then no misfit."""
+
+    def is_present(module: str) -> bool:
+        try:
+            return find_spec(module) is not None
+        except ModuleNotFoundError:  # its folder is missing too
+            return False
+
+    return tuple(fusion for fusion in fusions if is_present(fusion.target.partition(":")[0]))
 
 
 _installed: dict[Model, "dict[Fusion, Guard]"] = {}
@@ -39,14 +53,16 @@ def install(file: str, patches: Patches) -> None:
 
 
 def name_of(network: nn.Module) -> str | None:
-    """Of the first module in it that a model names."""
+    """Of its configuration, or else of the first module in it that a model names. A subclass takes its base's."""
     names = {target: model.name for model in _installed for target in model.networks}
-    targets = (f"{type(module).__module__}:{type(module).__name__}" for module in network.modules())
+    names |= {target: name for model in _installed for name, target in model.relatives}
+    kinds = dict.fromkeys(map(type, (getattr(network, "model_config", None), *network.modules())))
+    targets = (f"{base.__module__}:{base.__name__}" for kind in kinds for base in kind.__mro__)
     return next((names[target] for target in targets if target in names), None)
 
 
 def ops_for(network: nn.Module) -> set[str]:
     """The ops that fused code will call in this network, loaded or not, besides those of its weights' formats."""
-    classes = set(map(type, network.modules()))
+    classes = {base for kind in set(map(type, network.modules())) for base in kind.__mro__}
     guards = (guard for guards in _installed.values() for guard in guards.values())
     return {op for guard in guards if guard.owner in classes for op in guard.fusion.ops}

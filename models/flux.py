@@ -1,30 +1,29 @@
-"""The double and the single block of Flux.1 and Flux.2."""
+"""The double and the single block of Flux.1 and Flux.2, which Chroma and HunyuanVideo use too."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from comfy.ldm.flux import layers, math
 from torch import Tensor, nn
 
-from ..fusion.guard import Fusion, require_none
+from ..fusion.guard import Fusion
 from ..fusion.linear import add_gated, project
 from ..fusion.proof import Probe
-from ..fusion.steps import Heads, Input, shared_eps
+from ..fusion.steps import Heads, Input, Steps, by_runs, eps_of, gain_of, layer_normed
 from ..kernels.plan import Declined
 from ..patches.attention import attend
-from ..patches.borrow import Parameters, is_plain_linear
-from ..patches.origin import has_stock_forward
+from ..patches.borrow import is_plain_linear
 from . import Model
 
 
-def _normed(norm: Any, x: Tensor, modulation: Any) -> Input:
-    if not isinstance(norm, nn.LayerNorm) or norm.weight is not None:
-        raise Declined("a norm that is not a bare layer norm")
-    # Another pack's, as ComfyUI-GGUF's is, gets called. Newer ComfyUI itself reads only its eps.
-    if not has_stock_forward(type(norm)) and not hasattr(layers, "modulated_norm"):
-        return Input(norm(x), scale=modulation.scale, shift=modulation.shift)
-    return Input(x, norm="layer", eps=norm.eps, scale=modulation.scale, shift=modulation.shift)
+def _by(modulation_dims: Any, x: Tensor) -> Steps:
+    """HunyuanVideo gives its first frame a modulation of its own."""
+    return {} if modulation_dims is None else by_runs(modulation_dims, x)
+
+
+def _normed(norm: Any, x: Tensor, modulation: Any, by: Steps) -> Input:
+    called = not hasattr(layers, "modulated_norm")  # newer ComfyUI reads only a norm's eps
+    return layer_normed(norm, x, called, scale=modulation.scale, shift=modulation.shift, **by)
 
 
 def _modulations(modulation: Any, vec: Tensor) -> list[Any]:
@@ -45,26 +44,13 @@ def _activated(activation: Any, x: Tensor, lead: Tensor | None = None, spare: in
     return Input(hidden, room, activation=name, other=other, lead=lead)
 
 
-@cache
-def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
-    """`rms_norm` without an eps takes that of fp32 or of its input, depending on the release of torch."""
-    small = torch.full((8,), 2**-10, dtype=dtype, device=device)
-    return torch.finfo(torch.float32 if nn.functional.rms_norm(small, (8,))[0] > 0.5 else dtype).eps
-
-
-def _gain(norm: Any, x: Tensor) -> Tensor:
-    with Parameters(norm, x) as (gain, _):
-        return gain if gain is norm.weight else torch.clone(gain)  # the next loan may reuse its memory
-
-
 def _heads(block: Any, x: Tensor, tokens: int, pe: Tensor) -> Heads:
     return Heads(x, tokens, block.num_heads, block.num_heads, block.hidden_size // block.num_heads, pe)
 
 
 def _fill(heads: Heads, norm: Any, qkv: Tensor, start: int = 0) -> None:
     norms = norm.query_norm, norm.key_norm
-    eps = shared_eps(*norms) or _default_eps(qkv.dtype, qkv.device)
-    heads.fill(qkv.chunk(3, -1), [_gain(norm, qkv) for norm in norms], eps, start=start)
+    heads.fill(qkv.chunk(3, -1), [gain_of(norm, qkv) for norm in norms], eps_of(qkv, *norms), start=start)
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -73,13 +59,14 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def _finish_stream(
-    x: Tensor, mixed: Tensor, attn: Any, norm: Any, mlp: Any, modulations: Any, in_place: bool = False
+    x: Tensor, mixed: Tensor, attn: Any, norm: Any, mlp: Any, modulations: Any, by: Steps, in_place: bool = False
 ) -> Tensor:
     first, second = modulations
     up, activation, down = mlp
     out = x if in_place else None
-    x = add_gated(attn.proj, Input(mixed), x, first.gate)
-    return add_gated(down, _activated(activation, project(up, _normed(norm, x, second))), x, second.gate, out=out)
+    x = add_gated(attn.proj, Input(mixed), x, first.gate, **by)
+    hidden = _activated(activation, project(up, _normed(norm, x, second, by)))
+    return add_gated(down, hidden, x, second.gate, out=out, **by)
 
 
 def _double_block(
@@ -96,21 +83,23 @@ def _double_block(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     options = transformer_options or {}
-    require_none(attn_mask=attn_mask, modulation_dims_img=modulation_dims_img, modulation_dims_txt=modulation_dims_txt)
+    img_by, txt_by = _by(modulation_dims_img, img), _by(modulation_dims_txt, txt)
     if type(block.img_mlp) is not nn.Sequential:
         raise Declined("an MLP that is neither Flux.1's nor Flux.2's")
     img_mods, txt_mods = (_modulations(m, vec) for m in (block.img_mod, block.txt_mod)) if block.modulation else vec
     words = txt.shape[1]
     heads = _heads(block, img, words + img.shape[1], pe)
-    for x, attn, norm, (modulation, _), start in (
-        (img, block.img_attn, block.img_norm1, img_mods, words),
-        (txt, block.txt_attn, block.txt_norm1, txt_mods, 0),
+    for x, attn, norm, (modulation, _), by, start in (
+        (img, block.img_attn, block.img_norm1, img_mods, img_by, words),
+        (txt, block.txt_attn, block.txt_norm1, txt_mods, txt_by, 0),
     ):
-        _fill(heads, attn.norm, project(attn.qkv, _normed(norm, x, modulation)), start)
-    mixed = attend(math.optimized_attention, heads.qkv, options, block)
+        _fill(heads, attn.norm, project(attn.qkv, _normed(norm, x, modulation, by)), start)
+    mixed = attend(math.optimized_attention, heads.qkv, options, block, attn_mask)
     # The image goes last, so that nothing can fail once its stream has been overwritten.
-    txt = _finish_stream(txt, mixed[:, :words], block.txt_attn, block.txt_norm2, block.txt_mlp, txt_mods)
-    img = _finish_stream(img, mixed[:, words:], block.img_attn, block.img_norm2, block.img_mlp, img_mods, in_place)
+    txt = _finish_stream(txt, mixed[:, :words], block.txt_attn, block.txt_norm2, block.txt_mlp, txt_mods, txt_by)
+    img = _finish_stream(
+        img, mixed[:, words:], block.img_attn, block.img_norm2, block.img_mlp, img_mods, img_by, in_place
+    )
     return img, _finite(txt)
 
 
@@ -126,35 +115,41 @@ def _single_block(
     in_place: bool = False,
 ) -> Tensor:
     options = transformer_options or {}
-    require_none(attn_mask=attn_mask, modulation_dims=modulation_dims)
+    by = _by(modulation_dims, x)
     modulation = _modulations(block.modulation, vec)[0] if block.modulation else vec
-    projected = project(block.linear1, _normed(block.pre_norm, x, modulation))
+    projected = project(block.linear1, _normed(block.pre_norm, x, modulation, by))
     heads = _heads(block, x, x.shape[1], pe)
     _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])
-    mixed = attend(math.optimized_attention, heads.qkv, options, block)
+    mixed = attend(math.optimized_attention, heads.qkv, options, block, attn_mask)
     # Attention's result takes v's place. Another pack's layer may keep what it has returned.
     spare = block.hidden_size if is_plain_linear(block.linear1) else 0
     rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size - spare :], mixed, spare)
     del projected, mixed
-    return _finite(add_gated(block.linear2, rows, x, modulation.gate, out=x if in_place else None))
+    return _finite(add_gated(block.linear2, rows, x, modulation.gate, out=x if in_place else None, **by))
 
 
 def _small(probe: Probe, vec: Any) -> Any:
     """Flux.1 passes a vector, and Flux.2 and Chroma the modulations that they have made of it."""
     if isinstance(vec, Tensor):
-        return probe.normal(2, *[1] * (vec.ndim - 2), vec.shape[-1])
+        return probe.normal(2, *vec.shape[1:])
     if isinstance(vec, tuple | list):
         return [_small(probe, part) for part in vec]
     return layers.ModulationOut(*(_small(probe, vectors) / 2 for vectors in (vec.shift, vec.scale, vec.gate)))
 
 
-def _probe_double(probe: Probe, img: Tensor, vec: Any, pe: Tensor, **_: Any) -> None:
+def _small_call(probe: Probe, vec: Any, pe: Tensor, attn_mask: Any, **real: Any) -> dict[str, Any]:
+    call = {name: [(0, 1, 0), (1, None, 1)] for name, runs in real.items() if "modulation_dims" in name and runs}
+    masked = {} if attn_mask is None else {"attn_mask": probe.mask(attn_mask, 5, 5)}
+    return {"vec": _small(probe, vec), "pe": probe.rotations(pe, 5), **call, **masked}
+
+
+def _probe_double(probe: Probe, img: Tensor, **real: Any) -> None:
     img, txt = (probe.stream(2, tokens, img.shape[-1]) for tokens in (3, 2))
-    probe.call(img=img, txt=txt, vec=_small(probe, vec), pe=probe.rotations(pe, 5))
+    probe.call(img=img, txt=txt, **_small_call(probe, **real))
 
 
-def _probe_single(probe: Probe, x: Tensor, vec: Any, pe: Tensor, **_: Any) -> None:
-    probe.call(x=probe.stream(2, 5, x.shape[-1]), vec=_small(probe, vec), pe=probe.rotations(pe, 5))
+def _probe_single(probe: Probe, x: Tensor, **real: Any) -> None:
+    probe.call(x=probe.stream(2, 5, x.shape[-1]), **_small_call(probe, **real))
 
 
 _OPS = ("fused_rows", "fused_rope", "attention")
@@ -166,4 +161,9 @@ SINGLE_BLOCK = Fusion(
     "flux_single_block", "comfy.ldm.flux.layers:SingleStreamBlock", _single_block, _probe_single, _OPS,
     calls=(nn.LayerNorm,),
 )  # fmt: skip
-MODEL = Model("Flux", ("comfy.ldm.flux.model:Flux",), (DOUBLE_BLOCK, SINGLE_BLOCK))
+_RELATIVES = (
+    ("Chroma", "comfy.ldm.chroma.model:Chroma"),
+    ("HunyuanVideo", "comfy.ldm.hunyuan_video.model:HunyuanVideo"),
+    ("Flux3", "comfy.ldm.flux3.model:Flux3"),
+)
+MODEL = Model("Flux", ("comfy.ldm.flux.model:Flux",), (DOUBLE_BLOCK, SINGLE_BLOCK), relatives=_RELATIVES)

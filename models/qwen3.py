@@ -24,7 +24,7 @@ from ..dispatch.decide import ours_leads
 from ..dispatch.table import OPS
 from ..fusion.guard import Fusion, require_none
 from ..fusion.proof import Probe, proving
-from ..fusion.steps import run_step, shared_eps
+from ..fusion.steps import eps_of, run_step
 from ..kernels.plan import Declined
 from ..kernels.problems import NOMINAL_WIDTH
 from ..patches.allocations import unrecorded
@@ -142,7 +142,7 @@ def _block(
     rotations = _rotations(freqs_cis) if fixed else _shared_rotations(freqs_cis, cache[2])
     rope = partial(
         run_step, "fused_rope", q=q, k=k, v=v, freqs_cis=rotations, q_scale=_gain(attn.q_norm, x),
-        k_scale=_gain(attn.k_norm, x), eps=shared_eps(attn.q_norm, attn.k_norm), split_half=True, q_out=q,
+        k_scale=_gain(attn.k_norm, x), eps=eps_of(x, attn.q_norm, attn.k_norm), split_half=True, q_out=q,
     )  # fmt: skip
     mixed = _attend_fixed(rope, q, cache) if fixed else _attend_growing(rope, q, cache, optimized_attention)
     stream = project(attn.o_proj, mixed, residual=x)

@@ -149,14 +149,14 @@ class Borrowed(NamedTuple):
         return with_epilogue(run(op, call), **epilogue) if self.int8_rows else run(op, call | epilogue)
 
     def outputs(self, part: slice) -> "Borrowed | None":
-        """The layer with only some of its outputs. None where that would repeat work on the input, or split a block."""
+        """The layer with only some of its outputs. None where that would rotate the input again, or split a block."""
         weight, bias = self.weight, None if self.bias is None else self.bias[part]
         if not isinstance(weight, Weight):
             return Borrowed(weight[part], bias)
-        one_scale = weight.block_scales is None and weight.scale is not None and weight.scale.numel() == 1
-        if self.int8_rows or weight.rotation or not one_scale:
+        if weight.block_scales is not None or weight.scale is None or (weight.rotation and not self.int8_rows):
             return None
-        return Borrowed(weight._replace(data=weight.data[part]), bias)
+        scale = weight.scale if weight.scale.numel() == 1 else weight.scale[part]
+        return self._replace(weight=weight._replace(data=weight.data[part], scale=scale), bias=bias)
 
 
 class Loan:

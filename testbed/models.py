@@ -3,6 +3,7 @@
 import gc
 import json
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import comfy.ldm.flux.model
@@ -75,9 +76,17 @@ def quantized(weight: Tensor, format: str, layer: str) -> Weights:
 
 
 def random_weights(
-    build: Callable[[], nn.Module], format: str, quantize: tuple[str, ...], device: Any = "cpu"
+    build: Callable[[], nn.Module],
+    format: str | tuple[str, ...],
+    quantize: tuple[str, ...],
+    device: Any = "cpu",
+    gains: tuple[str, ...] = _GAINS,
 ) -> Weights:
-    """A checkpoint for the module, in bf16 but for the matrices whose names start with one of `quantize`."""
+    """A checkpoint for the module, in bf16 but for the matrices whose names start with one of `quantize`.
+
+    Several formats take turns. Vectors whose names end with one of `gains` are near 1.
+    """
+    formats = cycle([format] if isinstance(format, str) else format)
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in build().state_dict().items()}
     generator = torch.Generator(device).manual_seed(0)
@@ -90,11 +99,11 @@ def random_weights(
             weights[name] = large[shape]
             continue
         tensor = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-        if name.endswith(_GAINS):
+        if name.endswith(gains) and shape[1:].numel() == 1:
             tensor.mul_(0.1).add_(1)
         else:
             tensor.mul_(shape[1:].numel() ** -0.5 if len(shape) > 1 else 0.1)
-        weights |= quantized(tensor, format, name.removesuffix(".weight")) if packed else {name: tensor}
+        weights |= quantized(tensor, next(formats), name.removesuffix(".weight")) if packed else {name: tensor}
         if format == "bf16" and shape.numel() > 2**22:
             large[shape] = tensor
     return weights

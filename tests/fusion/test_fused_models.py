@@ -145,11 +145,11 @@ def test_an_attention_patch_steps_aside(tiny, name):
     assert_aside("attn1_patch", *both(model))
 
 
-def test_a_mask_steps_aside(tiny):
-    mask = torch.ones(1, 21, 21).tril().log()
-    assert_aside(
-        "attn_mask", *both(tiny.model("flux"), cond={"attention_mask": mask, "attention_mask_img_shape": (4, 4)})
-    )
+def test_a_mask_stays_fused(tiny):
+    model, mask = tiny.model("flux"), torch.ones(1, 21, 21).tril().log()
+    ours, stock, served = both(model, cond={"attention_mask": mask, "attention_mask_img_shape": (4, 4)})
+    assert_fused("flux", ours, stock, served)
+    assert difference(ours, stock) < difference(sample(model, OFF)[0], stock) / 10
 
 
 def test_another_packs_attention_is_called_as_stock_calls_it(tiny):

@@ -13,7 +13,7 @@ from comfyui_amd_kernels.testbed.comfyui import NOT_FOUND, find_comfyui, import_
 from .server import Server
 from .testing_nodes import widen_tiles
 
-__all__ = ["comfyui", "compiled_ahead", "installed", "no_launches", "server", "tiny"]
+__all__ = ["comfyui", "compiled_ahead", "families", "installed", "no_launches", "server", "tiny"]
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +29,12 @@ def comfyui(tmp_path_factory):
 def tiny(comfyui):
     """The module that makes tiny models."""
     return importlib.import_module(".tiny", __package__)
+
+
+@pytest.fixture(scope="session")
+def families(comfyui):
+    """The module that makes tiny models of the other families."""
+    return importlib.import_module(".families", __package__)
 
 
 @pytest.fixture

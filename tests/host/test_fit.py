@@ -32,6 +32,18 @@ def sampled(name, tiny, device):
     return binding.scope.served
 
 
+def of_family(name, tiny, device):
+    from . import families
+
+    model, binding = bound(families.model(name, "fp8"), **FUSED)
+    model.set_model_compute_dtype(torch.bfloat16)
+    families.sample(name, model)
+    with Scope(binding.setting).active() as scope:
+        for _, block, arguments in families.wan_calls(device).values() if name == "wan" else ():
+            block(**arguments())
+    return binding.scope.served | scope.served
+
+
 def generated(tiny, device):
     clip, binding = bound(tiny.clip("fp8"), **FUSED)
     generate(clip)
@@ -64,6 +76,10 @@ def denoised(tiny, device):
 RUNS = {
     "flux": (partial(sampled, "flux"), {"attention", "fp8_linear"}),
     "krea2": (partial(sampled, "krea2"), {"attention", "fp8_linear"}),
+    **{
+        name.replace("-", "_"): (partial(of_family, name), {"attention", "fp8_linear"})
+        for name in ("ltx", "minimax-h3", "qwen-image", "wan", "z-image")
+    },
     "qwen3": (generated, {"fp8_linear"}),
     "kl_vae": (partial(coded, "flux", 32), {"conv", "vae_attention"}),
     "wan_vae": (partial(coded, "krea2", 8), {"conv", "vae_attention"}),
@@ -77,11 +93,14 @@ def test_no_name_patch_or_model_is_left_out():
 
 @pytest.mark.parametrize("file", models.FILES)
 @torch.inference_mode()
-def test_every_block_is_fused(tiny, device, no_launches, file):
+def test_every_block_is_fused(comfyui, tiny, device, no_launches, file):
     """Each passes the guard's comparison with the stock block, which needs no kernel."""
     run, ops = RUNS[file]
-    served = run(tiny, device)
     blocks = {fusion.name for fusion in importlib.import_module(f"{models.__name__}.{file}").MODEL.fusions}
+    if not blocks:
+        assert file in ("ltx", "minimax_h3") and not hasattr(comfyui.supported_models, "MiniMaxH3")  # as in 0.28
+        return
+    served = run(tiny, device)
     assert {key: why for key, why in served.items() if key[1] in ("stock", "unfused", "registry")} == {}
     assert {name for name, how in served if how == "fused"} >= blocks
     assert {name for name, how in served if how.startswith("triton")} >= ops
