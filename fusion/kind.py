@@ -10,7 +10,7 @@ from torch import nn
 
 from ..internals.of_torch import HOOKS, has_global_hooks, submodules
 from ..kernels.plan import Declined
-from ..patches.origin import has_stock_forward, is_own_method, is_stock
+from ..patches.origin import METHODS, has_stock_forward, is_own_method, is_stock
 from .host_code import Entry, HostCode
 
 # LoRAs that ComfyUI merges on each call or each transfer.
@@ -29,6 +29,13 @@ def is_linear(part: Any) -> bool:
 def is_foreign(part: Any, callable_kinds: tuple[type, ...]) -> bool:
     """Whether it is another pack's layer, of a sort that fused code calls instead of restating it."""
     return (is_linear(part) or isinstance(part, callable_kinds)) and not has_stock_forward(type(part))
+
+
+def is_altered(layer: Any) -> bool:
+    """For a layer outside a fused block: whether a hook, or a method set on it, changes what calling it does."""
+    state = vars(layer)
+    methods = (name for name in METHODS if name in state and not is_own_method(layer, name))
+    return has_global_hooks() or any(map(state.get, HOOKS)) or any(methods)
 
 
 def _is_plain_value(value: Any) -> bool:

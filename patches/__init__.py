@@ -10,14 +10,14 @@ from ..dispatch import backend
 from ..internals import fit
 from ..internals.fit import left_out as left_out
 from ..internals.of_kitchen import REGISTRY
-from ..internals.of_torch import COMPILED_MODULES, CONVOLUTIONS, MODULE_STATE
+from ..internals.of_torch import COMPILED_MODULES, CONVOLUTIONS, HOOK_TABLES, MODULE_STATE
 from ..selftest import service, toolchain
 from .undo import Patches
 
 log = logging.getLogger("comfyui_amd_kernels")
 
 # Each has an `install(patches: Patches)`, and is imported only inside ComfyUI.
-MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "conv")
+MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "input_act", "conv")
 
 _installed: dict[str, Patches] = {}
 
@@ -55,6 +55,7 @@ def _parts() -> dict[str, Callable[[Patches], None]]:
         "rope": (REGISTRY,),
         "linear": (REGISTRY, *borrowing),
         "logits": (REGISTRY, *borrowing),
+        "input_act": (REGISTRY, HOOK_TABLES, *borrowing),
         "attention": (MODULE_STATE, COMPILED_MODULES),
         "conv": (CONVOLUTIONS,),
     }
