@@ -1,7 +1,7 @@
 """Krea2 from full-size files in real servers on a small card, with our nodes off and on.
 
 Each side of each set-up has a server of its own, with no verdicts. Its first image is cold, and its second warm. The
-set-ups of one format share Triton's cache, so the first of them compiles. The files take 31 GB in the temporary folder.
+set-ups of one format share Triton's cache, so the first of them compiles. The files take 39 GB in the temporary folder.
 """
 
 import os
@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from ..display import BadInput, progress
+from ..testbed.comfyui import NO_GGUF_PACK, find_gguf_pack
 from ..testbed.server import PACK, Server
 from .choices import difference
 from .server_files import model_file, write_files
@@ -47,7 +48,7 @@ class SetUp(NamedTuple):
 SET_UPS = (
     *(
         SetUp(loader, 12, format, lora)
-        for lora, loader, format in product((True, False), ("older", "dynamic"), ("fp8", "int8"))
+        for lora, loader, format in product((True, False), ("older", "dynamic"), ("fp8", "int8", "Q4_K"))
     ),
     SetUp("older", 8, "fp8", True),
     SetUp("dynamic", torch.inf, "int8", True, idle=True),  # the background leaves a card alone that is mostly taken
@@ -150,14 +151,19 @@ def rows_of(set_up: SetUp, off: list[Run], on: list[Run]) -> Iterator[dict[str, 
 
 
 def measure(only: str = "") -> list[dict[str, Any]]:
-    """`only` is a pattern for the set-ups' names."""
+    """`only` is a pattern for the set-ups' names. Those with a GGUF file need ComfyUI-GGUF."""
     if not (set_ups := [set_up for set_up in SET_UPS if re.search(only, str(set_up))]):
         raise BadInput(f"no set-up matches {only!r}. There are: {'; '.join(map(str, SET_UPS))}")
+    packs = {"amd-kernels": PACK}
+    if gguf_pack := find_gguf_pack():
+        packs["ComfyUI-GGUF"] = gguf_pack
+    elif not (set_ups := [set_up for set_up in set_ups if not set_up.format.isupper()]):
+        raise BadInput(NO_GGUF_PACK)
     jobs = list(product(set_ups, (True, False)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         models = Path(name, "models")
         write_files(models, list({set_up.format for set_up in set_ups}))
-        servers = started(Path(name), models, jobs, {"amd-kernels": PACK})
+        servers = started(Path(name), models, jobs, packs)
         runs = {
             job: two_images(server, job[0], job[1], context_gib)
             for (server, context_gib), job in zip(servers, progress("Servers", jobs), strict=True)

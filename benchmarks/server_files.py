@@ -13,7 +13,8 @@ TEXT_ENCODER, VAE, LORA = "qwen.safetensors", "vae.safetensors", "lora.safetenso
 
 
 def model_file(format: str) -> str:
-    return f"krea2_{format}.safetensors"
+    """A format in capitals is a GGUF type."""
+    return f"krea2_{format}.{'gguf' if format.isupper() else 'safetensors'}"
 
 
 def _lora(device: torch.device) -> dict[str, torch.Tensor]:
@@ -48,9 +49,15 @@ def write_files(models_folder: Path, formats: list[str]) -> None:
         Path("loras", LORA): lambda: _lora(device),
     }
     for format in formats:
-        files[Path("diffusion_models", model_file(format))] = partial(models.krea2_weights, format, device)
+        drawn = "bf16" if format.isupper() else format
+        files[Path("diffusion_models", model_file(format))] = partial(models.krea2_weights, drawn, device)
     for name, draw in files.items():
         if not (path := models_folder / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file({key: tensor.contiguous() for key, tensor in draw().items()}, path)
+            if path.suffix == ".gguf":
+                from ..testbed.gguf_files import write_gguf
+
+                write_gguf(path, draw(), path.stem.removeprefix("krea2_"), ("blocks.",))
+            else:
+                save_file({key: tensor.contiguous() for key, tensor in draw().items()}, path)
     models.free()

@@ -24,7 +24,10 @@ class Image(NamedTuple):
 def krea2_graph(model_file: str, lora: bool, enabled: bool, seed: int, pixels: int = 1024, steps: int = 8) -> Graph:
     """The example workflow. Each seed has a prompt of its own, so that every stage runs."""
     graph, setting = Graph(), {"enabled": enabled, "kernel": "auto"}
-    model = graph.add("UNETLoader", unet_name=model_file, weight_dtype="default")
+    if model_file.endswith(".gguf"):
+        model = graph.add("UnetLoaderGGUF", unet_name=model_file)
+    else:
+        model = graph.add("UNETLoader", unet_name=model_file, weight_dtype="default")
     if lora:
         model = graph.add("LoraLoaderModelOnly", model=model, lora_name=LORA, strength_model=1.0)
     model = graph.add("AMDKernelsModel", model=model, **setting)

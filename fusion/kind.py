@@ -10,13 +10,14 @@ from torch import nn
 
 from ..internals.of_torch import HOOKS, has_global_hooks, submodules
 from ..kernels.plan import Declined
+from ..patches.lora import bypass_terms
 from ..patches.origin import METHODS, has_stock_forward, is_own_method, is_stock
 from .host_code import Entry, HostCode
 
 # LoRAs that ComfyUI merges on each call or each transfer.
 WEIGHT_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
 
-_HOOKED = "a layer is hooked or wrapped, as by a bypass LoRA"
+_HOOKED = "a layer is hooked or wrapped"
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _OF_WEIGHTS = ("quant_format", "in_features", "out_features", "in_channels", "out_channels")
 _state_of = attrgetter("__dict__")
@@ -79,6 +80,11 @@ class _Attributes:
         return map(dict.get, self._states(states), self._names)
 
 
+def _is_restated(part: Any, name: str) -> bool:
+    """Whether fused code does what this attribute of the instance does."""
+    return is_own_method(part, name) or (name == "forward" and is_linear(part) and bypass_terms(part) is not None)
+
+
 class _Snapshot:
     """What a block was when it was inspected. It holds none of its modules, and so none of their weights.
 
@@ -103,7 +109,7 @@ class _Snapshot:
         """Whether a hook, or a method set on an instance, changes what calling a part does."""
         if not any(self._hooks.read(states)):
             return False
-        return any(states[at].get(name) and not is_own_method(parts[at], name) for at, name in self._places)
+        return any(states[at].get(name) and not _is_restated(parts[at], name) for at, name in self._places)
 
 
 class Inspector:

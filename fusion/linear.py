@@ -12,8 +12,9 @@ from ..dispatch.decide import ours_leads
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
 from ..kernels.problems import Weight
-from ..patches.borrow import Borrowed, borrow, is_plain_linear
+from ..patches.borrow import Borrowed, borrow, has_plain_forward
 from ..patches.context import no_fallback
+from ..patches.lora import bypass_terms
 from .steps import Input, ready_step, run_step
 
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
@@ -22,7 +23,8 @@ HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launc
 @contextmanager
 def _lent(linear: Any, rows: Input) -> Iterator[Borrowed | None]:
     """None for a layer that we cannot read, which is just called."""
-    loan = borrow(linear, rows.like) if is_plain_linear(linear) else ""
+    bypass = bypass_terms(linear) if has_plain_forward(linear) else None
+    loan = "" if bypass is None else borrow(linear, rows.like, bypass, rows.count)
     if isinstance(loan, str):
         if loan and "quant_format" in vars(linear):
             current_scope().served.setdefault(("quantized linear", "unfused"), loan)
@@ -50,7 +52,9 @@ def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor]
     if not ((gemm := weight.format.fused_gemm) and gemm_is_ours(weight, rows)):
         return None
     codes, row_scales = rows.codes(weight.rotation)
-    epilogue = {"dtype": rows.like.dtype, "bias": borrowed.bias}
+    epilogue: dict[str, Any] = {"dtype": rows.like.dtype, "bias": borrowed.bias}
+    if borrowed.low_rank:
+        epilogue |= borrowed.low_rank._asdict()
     return partial(run_step, gemm, codes=codes, row_scales=row_scales, **weight._asdict(), **epilogue)
 
 

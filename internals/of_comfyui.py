@@ -14,6 +14,7 @@ INNER_FORWARD = "_forward"  # a quantized linear's GEMM, and a UNet block withou
 FULL_PRECISION = "_full_precision_mm"  # on a quantized linear that is dequantized for each call
 DYNAMIC_HANDLE = "_v"  # on a layer whose weight dynamic VRAM places
 DYNAMIC_HANDLES = (DYNAMIC_HANDLE, "_prefetch")
+BYPASS_FORWARD = "_bypass_forward"  # what a bypass LoRA sets a layer's `forward` to
 INSIDE_OVERRIDE = "_inside_attn_wrapper"  # a keyword of attention functions
 
 
@@ -26,6 +27,12 @@ def is_paged_in(layer: Any) -> bool:
     """Whether dynamic VRAM holds its weight in place until the block ends. A loan then moves and merges nothing."""
     state = vars(layer).get("_prefetch")
     return isinstance(state, dict) and bool(state.get("resident"))
+
+
+def is_streamed(layer: Any) -> bool:
+    """While dynamic VRAM lends its weight: whether there was no room for it, so that it lies in a shared buffer."""
+    state = vars(layer).get("_prefetch")
+    return isinstance(state, dict) and state.get("signature", True) is None and not state.get("resident", True)
 
 
 def convolves_in_kitchen() -> bool:

@@ -187,6 +187,7 @@ INTERPRETER = Tuning(
     one_row=Tile(1, 64, 2048, 4),
     int8=_HUGE,
     packed=_HUGE,
+    two_parts=_HUGE,
     conv=(_HUGE_CONV,),
     conv_fp32=_HUGE_CONV,
 )

@@ -20,7 +20,16 @@ class AMDKernelsCLIP(io.ComfyNode):
             "Without the node, it runs on auto.",
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder, before or after its LoRAs."),
-                *controls("rope", "linear", "quantize", "fusion"),
+                *controls("rope", "linear", "quantize", "fusion", "attention"),
+                io.Combo.Input(
+                    "precision",
+                    options=["fp32", "16-bit"],
+                    default="fp32",
+                    optional=True,
+                    advanced=True,
+                    tooltip="fp32: as exact as stock ComfyUI. 16-bit: each linear rounds its input to 16 bits, "
+                    "which halves its work and changes the conditioning slightly.",
+                ),
             ],
             outputs=[io.Clip.Output(tooltip="The same text encoder with this setting. Other branches keep their own.")],
         )

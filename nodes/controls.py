@@ -12,7 +12,7 @@ INHERIT = "same as kernel"
 
 _COVERS = {
     "rope": "rotary position embedding, with or without its norm",
-    "linear": "linear layers with quantized weights",
+    "linear": "linear layers with quantized weights, unmerged LoRAs or fp32 inputs",
     "quantize": "quantizing and dequantizing, which includes merging a LoRA",
     "adaln": "adaptive layer norms",
     "conv": "convolutions",

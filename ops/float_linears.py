@@ -100,6 +100,8 @@ def _expander(backend: str, example: Weight, dtype: torch.dtype) -> Callable[[We
         if backend != "eager":
             raise Declined(f"comfy-kitchen does not read {format}")
         return partial(format.expanded, dtype=dtype)
+    if backend != "eager" and format.block and len(example.data) % format.block:
+        raise Declined("native dequantizers take padded rows")
     dequantizer, arguments = format.dequantizer_for(example), format.dequantizer_call
     dequantize = registry.get_implementation(dequantizer, backend, arguments(example, dtype))
     return lambda w: dequantize(**arguments(w, dtype))[:, : depth_of(w)]

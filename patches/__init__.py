@@ -17,7 +17,7 @@ from .undo import Patches
 log = logging.getLogger("comfyui_amd_kernels")
 
 # Each has an `install(patches: Patches)`, and is imported only inside ComfyUI.
-MODULES = ("runs", "rope", "linear", "logits", "selftest", "attention", "fusion", "input_act", "conv")
+MODULES = ("runs", "rope", "linear", "lora", "logits", "selftest", "attention", "fusion", "input_act", "conv")
 
 _installed: dict[str, Patches] = {}
 
@@ -54,6 +54,7 @@ def _parts() -> dict[str, Callable[[Patches], None]]:
     needs = {
         "rope": (REGISTRY,),
         "linear": (REGISTRY, *borrowing),
+        "lora": borrowing,
         "logits": (REGISTRY, *borrowing),
         "input_act": (REGISTRY, HOOK_TABLES, *borrowing),
         "attention": (MODULE_STATE, COMPILED_MODULES),

@@ -6,17 +6,22 @@ import comfy.ops
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ..formats import fp8
+from ..formats import dense, fp8
 from ..formats.base import Format
 from ..formats.table import BY_LAYOUT
 from ..internals.of_kitchen import QUANTIZED, quantized_parts
+from . import gguf
 from .borrow import is_emulated, stored_weight
 
 
 def linear_ops(layer: Any, dtype: torch.dtype, fused: bool = False) -> set[str]:
-    """For an input of this dtype, and none for a module that is no quantized linear. `fused` is for a fused block's."""
+    """For an input of this dtype, and none for a module that is no linear. `fused` is for a fused block's."""
     tensor = _weight_of(layer)
+    if gguf.is_gguf(layer) and (blocks := gguf.format_of(layer)):
+        return _named(blocks.float_linear if blocks.packed or dtype == torch.float32 else None)
     if type(tensor) is not QuantizedTensor:
+        if dtype == torch.float32 and (halves := dense.BY_DTYPE.get(getattr(tensor, "dtype", dtype))):
+            return _named(halves.float_linear)
         unscaled = fp8.BY_DTYPE.get(getattr(tensor, "dtype", dtype))
         return _named(unscaled.float_linear) if unscaled and not isinstance(layer, comfy.ops.fp8_ops.Linear) else set()
     format, weight = _format_of(tensor), stored_weight(tensor)

@@ -1,4 +1,4 @@
-"""Linears that stock ComfyUI would run by dequantizing the whole weight first, sent to the table's ops instead."""
+"""Linears that stock ComfyUI would run by copying or expanding the whole weight, sent to the table's ops instead."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,24 +16,31 @@ from ..dispatch.table import OPS
 from ..internals.of_comfyui import is_paged_in
 from ..internals.of_torch import parameters_of
 from ..kernels.gemm_plan import can_share_a_launch
+from ..kernels.low_rank import add_low_rank
 from ..kernels.problems import Weight
 from ..ops.float_linears import normed_call, with_epilogue
 from ..ops.op import Call
-from .borrow import Loan, borrow, is_dense, is_plain_linear
+from .borrow import NATIVE, GgufLoan, Loan, borrow, has_plain_forward, is_dense, is_plain_linear
 from .context import no_fallback
+from .gguf import is_gguf
+from .lora import is_patched, unmerged
 from .origin import is_stock
 from .undo import Patches
 
 
-def _direct_loan(layer: Any, input: Tensor, quantized: bool = False) -> Loan | None:
-    if torch.compiler.is_compiling() or comfy.model_management.in_training or is_dense(layer):
+def _serves(input: Tensor) -> bool:
+    if comfy.model_management.in_training or not takes({"input": input}):
+        return False
+    return not (input.requires_grad or torch.is_autocast_enabled(input.device.type))
+
+
+def _direct_loan(layer: Any, input: Tensor, quantized: bool = False) -> Loan | GgufLoan | None:
+    if torch.compiler.is_compiling() or (is_dense(layer) and input.dtype != torch.float32 and not is_patched(layer)):
         return None
-    if not takes({"input": input}):
+    if not _serves(input):
         return None
     loan = borrow(layer, input)
-    if isinstance(loan, str) or not (loan.expands or quantized):
-        return None
-    return None if input.requires_grad or torch.is_autocast_enabled(input.device.type) else loan
+    return None if isinstance(loan, str) or not (loan.expands or quantized) else loan
 
 
 def direct_linear(layer: Any, input: Tensor, quantized: bool = False, **epilogue: Tensor) -> Tensor | None:
@@ -71,6 +78,8 @@ def repeated_product(layer: Any, example: Tensor, **epilogue: Tensor) -> Callabl
     if loan is None or not loan.resident:
         return anew
     with loan as borrowed:
+        if not isinstance(borrowed.weight, Weight):
+            return anew
         op, call = borrowed.call(example)
         return _kept([layer], decision_for(op, call | epilogue).run, call, epilogue, anew)
 
@@ -131,8 +140,8 @@ class NormedProducts:
                 loan = _direct_loan(layer, input)
                 if loan is None or not (loan.resident or is_paged_in(layer)):
                     return None
-                weight = stack.enter_context(loan).weight
-                if not isinstance(weight, Weight):
+                weight, _, _, low_rank = stack.enter_context(loan)
+                if low_rank or not isinstance(weight, Weight):
                     return None
                 weights.append(weight)
                 resident &= loan.resident
@@ -158,16 +167,38 @@ def _linear(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: A
     return original(layer, input, *args, **kwargs) if result is None else result
 
 
+def _gguf_forward(original: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """ComfyUI-GGUF's linears inherit this method, and replace what it calls."""
+    if not torch.compiler.is_compiling() and is_gguf(layer) and len(args) == 1 and not kwargs and is_stock(original):
+        comfy.ops.run_every_op()
+        if (result := direct_linear(layer, args[0])) is not None:
+            return result
+    return original(layer, *args, **kwargs)
+
+
+def _native_forward(original: Callable[..., Tensor], layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Where the card multiplies the format itself, that GEMM stays ComfyUI's, and the LoRAs are added to its result."""
+    if torch.compiler.is_compiling() or not is_patched(layer) or args or kwargs:
+        return original(layer, input, *args, **kwargs)
+    native = is_stock(original) and has_plain_forward(layer) and _serves(input) and borrow(layer, input) is NATIVE
+    if not native or (lora := unmerged(layer, input)) is None:
+        return original(layer, input)
+    with lora:
+        result = original(layer, input)
+    return add_low_rank(result, input, *lora.low_rank) if lora.low_rank else result
+
+
 def install(patches: Patches) -> None:
     # ComfyUI makes new classes for each quantized model. Each holds its own patch, so that the two are freed together.
     kinds: WeakSet[Any] = WeakSet()
 
-    def patch(operations: Any) -> Any:
+    def patch(operations: Any, forward: Callable[..., Tensor] = _native_forward) -> Any:
         kind = operations.Linear
         if kind not in kinds:
             kinds.add(kind)
             kind.amd_kernels_patches = Patches()
             kind.amd_kernels_patches.wrap(kind, "forward_comfy_cast_weights", _linear)
+            kind.amd_kernels_patches.wrap(kind, "forward", forward)
         return operations
 
     @patches.callback
@@ -176,7 +207,7 @@ def install(patches: Patches) -> None:
             kind.amd_kernels_patches.close()
             del kind.amd_kernels_patches
 
-    patch(comfy.ops.disable_weight_init)
+    patch(comfy.ops.disable_weight_init, _gguf_forward)
     patches.wrap(comfy.ops, "mixed_precision_ops", lambda original, *args, **kwargs: patch(original(*args, **kwargs)))
     for operations in comfy.ops.manual_cast.__subclasses__():
         if operations.__module__ == "comfy.ops" and operations.__name__ == "MixedPrecisionOps":

@@ -26,6 +26,7 @@ from .conv.layers import stays_with_miopen
 from .layer_ops import linear_ops, merge_ops
 
 _VAE_OPS = ("conv", "image_norm", "vae_attention")
+_ENCODER_OPS = ("fp8_linear", "bf16_weight_linear", "fp16_weight_linear")
 _USUAL_OPS = (
     "attention", "apply_rope", "fused_rows", "fused_rope", "int8_linear", "fused_int8_product", "fp8_linear",
     "apply_rope1", "rms_rope", "adaln", "rms_adaln", "quantize_per_tensor_fp8",
@@ -99,6 +100,6 @@ def usual_tasks(gpu: Gpu) -> list[Task]:
     return [
         *decoder_tasks(gpu),
         *_tasks(gpu, (*_USUAL_OPS, *_USUAL_MERGES), dtype, auto),
-        *_tasks(gpu, ["fp8_linear"], torch.float32, auto),  # a text encoder's
+        *_tasks(gpu, _ENCODER_OPS, torch.float32, auto),
         *_tasks(gpu, _USUAL_MERGES, host.lora_compute_dtype(gpu.device), auto),
     ]

@@ -87,9 +87,14 @@ def has_stock_forward(kind: Any) -> bool:
     return is_stock(kind.forward) and is_stock(getattr(kind, "forward_comfy_cast_weights", kind.forward))
 
 
-def is_own_method(module: Any, name: str) -> bool:
+def is_hosts_wrapper(function: Any) -> bool:
+    wraps = type(function) is FunctionType and hasattr(function, "__wrapped__")
+    return wraps and function.__code__.co_filename.startswith(_HOST)
+
+
+def is_own_method(module: Any, name: str, method: Any = None) -> bool:
     """Whether an instance attribute only repeats the class's method, as it does once a bypass LoRA is removed."""
-    method = vars(module)[name]
+    method = method or vars(module)[name]
     return (
         isinstance(method, MethodType)
         and method.__self__ is module

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from ..models import name_of
+from . import gguf
 
 
 def _formats(module: torch.nn.Module) -> str:
     found = {name for layer in module.modules() if (name := getattr(layer, "quant_format", None))}
+    found |= {name for layer in filter(gguf.is_gguf, module.modules()) if (name := gguf.type_of(layer.weight))}
     return ", ".join(sorted(found)) or "not quantized"
 
 

@@ -9,6 +9,7 @@ import torch
 from ..display import BadInput
 
 NOT_FOUND = "ComfyUI was not found: set COMFYUI_PATH, or put this pack in its custom_nodes folder"
+NO_GGUF_PACK = "ComfyUI-GGUF was not found: set COMFYUI_GGUF_PATH, or put it in ComfyUI's custom_nodes folder"
 
 
 def find_comfyui() -> Path | None:
@@ -18,6 +19,14 @@ def find_comfyui() -> Path | None:
     else:
         places = [*Path(__file__).absolute().parents, Path.home() / "ComfyUI"]
     return next((place for place in places if (place / "comfy" / "ops.py").is_file()), None)
+
+
+def find_gguf_pack() -> Path | None:
+    """COMFYUI_GGUF_PATH, ComfyUI's custom_nodes, or ~/ComfyUI-GGUF."""
+    places = [folder / "ComfyUI-GGUF" for folder in ((find_comfyui() or Path.home()) / "custom_nodes", Path.home())]
+    if named := os.environ.get("COMFYUI_GGUF_PATH"):
+        places = [Path(named).expanduser()]
+    return next((place for place in places if (place / "dequant.py").is_file()), None)
 
 
 def import_comfyui(*flags: str) -> None:

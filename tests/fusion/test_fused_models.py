@@ -77,10 +77,15 @@ def test_a_merged_lora_stays_fused(tiny, name, format):
     assert difference(ours, stock) < difference(sample(model, OFF)[0], stock) / 5
 
 
-def test_a_bypass_lora_steps_aside(comfyui, tiny):
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+def test_bypass_loras_stay_fused(comfyui, tiny, launches, format):
     with torch.inference_mode():
-        model = comfyui.sd.load_bypass_lora_for_models(tiny.model("krea2"), None, tiny.lora("krea2"), 1.0, 0.0)[0]
-    assert_aside("bypass LoRA", *both(model))
+        model = plain = tiny.model("krea2", format)
+        model = comfyui.sd.load_bypass_lora_for_models(model, None, tiny.lora("krea2"), 0.7, 0.0)[0]
+    ours, stock, served = both(model)
+    assert_fused("krea2", ours, stock, served, quantized=format == "int8")
+    assert format == "bf16" or any(dict(launch.variant[3]).get("RANK") for launch in launches)
+    assert difference(sample(plain, OFF)[0], stock) > 0.1
 
 
 @pytest.mark.parametrize("format", ["bf16", "int8"])

@@ -260,11 +260,11 @@ def test_a_fused_rope_gives_way_to_the_registry(comfyui, device, launches, monke
 
 
 @pytest.mark.every_pair
-def test_a_block_fuses_again_once_a_bypass_lora_is_gone(comfyui, tiny):
+def test_a_bypass_lora_that_is_gone_leaves_nothing_behind(comfyui, tiny):
     model = tiny.model("krea2")
     with torch.inference_mode():
         bypassed = comfyui.sd.load_bypass_lora_for_models(model, None, tiny.lora("krea2"), 1.0, 0.0)[0]
-    assert not paths(sample(bypassed, OURS)[1])[0]
+    sample(bypassed, OURS)
     ours, stock, served = both(model)
     assert paths(served) == ({"krea2_block"}, set())
     assert_close(ours, stock)

@@ -1,6 +1,8 @@
 """Fixtures that need ComfyUI, for every folder of tests."""
 
 import importlib
+import importlib.util
+import sys
 
 import pytest
 
@@ -8,12 +10,12 @@ import comfyui_amd_kernels
 from comfyui_amd_kernels.dispatch import ahead
 from comfyui_amd_kernels.kernels.gpu import gpu_of
 from comfyui_amd_kernels.kernels.plan import Launch
-from comfyui_amd_kernels.testbed.comfyui import NOT_FOUND, find_comfyui, import_comfyui
+from comfyui_amd_kernels.testbed.comfyui import NO_GGUF_PACK, NOT_FOUND, find_comfyui, find_gguf_pack, import_comfyui
 
 from .server import Server
 from .testing_nodes import widen_tiles
 
-__all__ = ["comfyui", "compiled_ahead", "families", "installed", "no_launches", "server", "tiny"]
+__all__ = ["comfyui", "compiled_ahead", "families", "gguf_pack", "installed", "no_launches", "server", "tiny"]
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +37,17 @@ def tiny(comfyui):
 def families(comfyui):
     """The module that makes tiny models of the other families."""
     return importlib.import_module(".families", __package__)
+
+
+@pytest.fixture(scope="session")
+def gguf_pack(comfyui):
+    """ComfyUI-GGUF, imported as ComfyUI imports a pack."""
+    if (folder := find_gguf_pack()) is None:
+        pytest.skip(NO_GGUF_PACK)
+    spec = importlib.util.spec_from_file_location("comfyui_gguf", folder / "__init__.py")
+    pack = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(pack)
+    return pack
 
 
 @pytest.fixture

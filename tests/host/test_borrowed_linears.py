@@ -8,40 +8,11 @@ import comfy_kitchen
 import pytest
 import torch
 
-from comfyui_amd_kernels.dispatch.scope import Scope, Setting
-
 from .helpers import difference
+from .layers import *  # noqa: F403
+from .layers import rows, stock
 
 pytestmark = pytest.mark.every_pair
-
-
-@pytest.fixture(autouse=True)
-def triton(installed):
-    with Scope(Setting(kernel="triton")).active() as scope, torch.no_grad():
-        yield scope
-
-
-@pytest.fixture
-def make(comfyui, tiny, device):
-    def make(format, outputs=64, depth=256, emulated=True):
-        tiny.require(format)
-        generator = torch.Generator().manual_seed(0)
-        weight, bias = (torch.randn(*shape, generator=generator) for shape in ((outputs, depth), (outputs,)))
-        operations = comfyui.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=emulated)
-        holder = torch.nn.ModuleDict({"layer": operations.Linear(depth, outputs)})
-        holder.load_state_dict(tiny.models.quantized(weight * depth**-0.5, format, "layer") | {"layer.bias": bias})
-        return holder["layer"].to(device)
-
-    return make
-
-
-def rows(device, *shape, dtype=torch.float32):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(1)).to(device, dtype)
-
-
-def stock(layer, input):
-    with Scope(Setting(enabled=False)).active():
-        return layer(input)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -50,7 +21,7 @@ def test_an_input_of_another_dtype_expands_nothing(make, device, launches, forma
     layer, input = make(format), rows(device, 2, 1, 256, dtype=dtype)
     output, want = layer(input), stock(layer, input.float())
     assert output.dtype == dtype and difference(output, want) < max(2 * torch.finfo(dtype).eps, 1e-5)
-    assert {launch.kernel.__name__ for launch in launches} - {"rows_kernel"} == {"gemm_kernel"}
+    assert {launch.kernel.__name__ for launch in launches} - {"rows_kernel", "parts_kernel"} == {"gemm_kernel"}
 
 
 def test_an_offloaded_weight_is_moved_in_its_stored_form(make, device, triton):
@@ -69,10 +40,10 @@ def test_the_input_is_scaled_first_where_a_checkpoint_asks(make, device, triton)
 
 
 @pytest.mark.parametrize(("format", "outputs", "depth"), [("nvfp4", 40, 256), ("nvfp4", 64, 40), ("mxfp8", 64, 48)])
-def test_a_padded_weight_is_only_dequantized(make, device, triton, format, outputs, depth):
+def test_a_padded_weight_is_not_expanded(make, device, triton, format, outputs, depth):
     layer, input = make(format, outputs, depth), rows(device, 1, depth)
     assert difference(layer(input), stock(layer, input)) < 1e-5
-    assert list(triton.served) == [(f"dequantize_{format}", "triton")]
+    assert list(triton.served) == [(f"{format}_linear", "triton")]
 
 
 def test_a_weight_function_is_applied(make, device, triton):
