@@ -2,8 +2,8 @@
 
 import argparse
 import os
+import random
 import re
-from collections import defaultdict
 from collections.abc import Hashable
 from itertools import product
 from typing import Any, NamedTuple
@@ -68,23 +68,31 @@ def _binaries(arches: list[str], ops: list[Op], dtypes: list[str]) -> dict[Job, 
     return dict(found.values())
 
 
-def _config(launch: Launch) -> str:
-    """The format and steps, the tile and the warps."""
+def _steps_and_tile(launch: Launch) -> tuple[str, str]:
+    """The format counts as a step, and the warps as part of the tile."""
     _, _, _, constants, options = launch.variant
-    words = [value for _, value in constants if isinstance(value, str)]
+    steps = " ".join(value for _, value in constants if isinstance(value, str) and value)
     tile = "x".join(str(value) for name, value in constants if name in ("M", "N", "K") and value)
-    return " ".join(filter(None, (*words, tile, f"w{dict(options)['num_warps']}")))
+    return steps, f"{tile} w{dict(options)['num_warps']}".strip()
+
+
+def _config(launch: Launch) -> str:
+    return " ".join(_steps_and_tile(launch)).strip()
 
 
 def _one_of_each(binaries: dict[Job, Launch]) -> dict[Job, Launch]:
-    """Every kernel on each target, and every config on each generation. Taking turns spreads them over the ops."""
-    configs, kernels = defaultdict(list), {}
+    """Every kernel on each target, every tile on each generation, and every format and step once, in few binaries."""
+    covers = {}
     for job, launch in binaries.items():
-        configs[job.arch[:5], launch.kernel.__name__, _config(launch)].append(job)
-        kernels[job.arch, launch.kernel.__name__] = job
-    chosen = [jobs[turn % len(jobs)] for turn, (_, jobs) in enumerate(sorted(configs.items()))]
-    kernels |= {(job.arch, binaries[job].kernel.__name__): job for job in chosen}
-    return {job: binaries[job] for job in (*chosen, *kernels.values())}
+        name, (steps, tile) = launch.kernel.__name__, _steps_and_tile(launch)
+        covers[job] = {(name, job.arch), (name, job.arch[:5], tile), *((name, step) for step in steps.split())}
+    jobs = random.Random(0).sample(list(binaries), len(binaries))  # spreads the choice over the ops and the dtypes
+    chosen, missing = {}, set().union(*covers.values())
+    while missing:
+        job = max(jobs, key=lambda job: len(covers[job] & missing))
+        chosen[job] = binaries[job]
+        missing -= covers[job]
+    return chosen
 
 
 def _compile(binaries: dict[Job, Launch], count: int) -> tuple[list[Row], set[str]]:

@@ -95,7 +95,7 @@ MOVES = {
     "_global_forward_hooks": (move_global_hooks, "hooks", {*models.FILES}),
     "_disable_dynamo": (remove(torch, "_disable_dynamo"), "_disable_dynamo", set()),
     "_int_mm": (remove(torch, "_int_mm"), "_int_mm", set()),
-    "_v": (move_in_comfyui("_v"), "_v", {"linear", "logits", *models.FILES}),
+    "_v": (move_in_comfyui("_v"), "_v", {"linear", "lora", "logits", *models.FILES}),
     "_full_precision_mm": (move_in_comfyui("_full_precision_mm"), "_full_precision_mm", set()),
 }
 

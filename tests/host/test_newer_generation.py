@@ -69,7 +69,7 @@ def test_one_row_is_not_quantized_for_a_card_with_fp8_units(tiny, host, launches
     clip = tiny.clip("fp8")
     with host.newer_generation(clip, None, quantized_matmul=True):
         generate(bound(clip, fusion="triton")[0], 3)
-    kernels = [launch.kernel.__name__ for launch in launches]
+    kernels = [launch.kernel.__name__ for launch in launches if dict(launch.variant[3]).get("FORMAT") != "bf16"]
     assert kernels.count("encode_kernel") == 3 * 7 and kernels.count("gemm_kernel") == 2 * 3 * 4
 
 
@@ -95,7 +95,7 @@ def test_a_cache_that_we_do_not_know_is_named(comfyui, tiny, monkeypatch):
     paged, model = dataclasses.make_dataclass("Paged", [], bases=(llama.FixedKV,)), model_of(clip)
     model.fixed_kv, caches = True, model.init_kv_cache
     monkeypatch.setattr(model, "init_kv_cache", lambda *args: [paged(**vars(cache)) for cache in caches(*args)])
-    fused, binding = bound(clip, fusion="triton")
+    fused, binding = bound(clip, fusion="triton", linear="eager")
     assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
     assert "Paged" in binding.scope.served["qwen3_token", "stock"]
 

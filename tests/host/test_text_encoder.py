@@ -45,7 +45,8 @@ def test_generation_expands_no_weight(tiny, launches, format, embedding):
     logits = generate(triton)
 
     kernels = [launch.kernel.__name__ for launch in launches]
-    assert kernels.count("gemm_kernel") == 2 * (3 * 7 + embedding) and "decode_kernel" not in kernels
+    assert kernels.count("gemm_kernel") == 2 * (3 * 7 + (embedding or logits.dtype == torch.float32))
+    assert "decode_kernel" not in kernels
     assert not any(op.startswith("dequantize") for op, _ in binding.scope.served)
     assert close(logits, generate(bound(clip, "eager")[0]))
 
@@ -67,7 +68,7 @@ def test_new_tokens_run_fused(tiny, launches, format):
     ("change", "gemms"), [(None, 4), ("paged in", 4), ("streamed", 7), ("another format", 6), ("patched later", 4)]
 )
 def test_a_norm_and_its_linears_share_a_launch_if_they_can(tiny, launches, monkeypatch, change, gemms):
-    clip = tiny.clip("fp8", num_hidden_layers=1)
+    clip = tiny.clip("fp8", num_hidden_layers=1, embedding=True)
     model = clip.cond_stage_model.qwen3vl_4b.transformer.model
     block, tokens = model.layers[0], []
     if change == "another format":
@@ -91,7 +92,7 @@ def test_a_norm_and_its_linears_share_a_launch_if_they_can(tiny, launches, monke
         for layer in block.modules():
             vars(layer)["_prefetch"] = {"resident": change == "paged in"}
     assert all(map(close, logits(bound(clip, fusion="triton")[0]), wanted))
-    assert tokens[1] - tokens[0] == gemms
+    assert tokens[1] - tokens[0] == gemms + 1  # for the logits
 
 
 def test_no_weight_is_held_after_a_generation(tiny):
@@ -116,7 +117,7 @@ def test_an_altered_block_runs_as_it_is(comfyui, tiny, change):
             block.mlp.register_forward_hook(lambda module, args, output: -output)
         else:  # stock code that computes something else, as a later release may
             block.post_attention_layernorm.__class__ = Rectified
-    fused, binding = bound(clip, fusion="triton")
+    fused, binding = bound(clip, fusion="triton", linear="eager")
     assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
     assert {"hook": "hooked", "block": "did not match"}[change] in binding.scope.served["qwen3_token", "stock"]
 
