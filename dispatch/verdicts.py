@@ -13,7 +13,7 @@ PASSED, SKIPPED, FAILED, FROZE = OUTCOMES = ("passed", "skipped", "failed", "fro
 REFERENCE = "reference"  # is blamed like a candidate when the formula itself cannot be computed
 DISPUTE = "eager and our formula disagree"  # then it may be we who misread the op, and all our kernels with us
 Subject = tuple[str, str, str]  # op, dtype, candidate
-SIZES = ("single", "small", "medium", "large")
+SIZES = ("single", "small", "medium", "large", "long")
 LEAST_WIN = 0.03  # however steady the timings, ours must win by this much
 
 

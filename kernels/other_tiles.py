@@ -11,7 +11,7 @@ from .tuning import Tile, size_class
 
 def other_tile(tiles: tuple[Tile, ...], choice: int, p: Problem) -> Tile:
     suited = [tile for tile in tiles if tile.since <= triton_version()]
-    if len(suited) <= choice or size_class(p.workload()[1]) != "large":
+    if len(suited) <= choice or size_class(p.workload()[1]) not in ("large", "long"):
         raise Declined("there is no such tile for this GPU, Triton and size")
     return suited[choice]
 

@@ -8,11 +8,18 @@ import torch
 # Row counts that end the "small" and "medium" size classes. Tiles and verdicts change only here, and after one row.
 SMALL_ROWS = 16
 MEDIUM_ROWS = 768
+LONG_TOKENS = 8192
+
+
+class Tokens(int):
+    """Attention's length. It has one more size class, "long": a video's keys no longer fit the caches."""
 
 
 def size_class(rows: int) -> str:
     if rows == 1:
         return "single"
+    if isinstance(rows, Tokens) and rows > LONG_TOKENS:
+        return "long"
     return "small" if rows <= SMALL_ROWS else "medium" if rows <= MEDIUM_ROWS else "large"
 
 
@@ -26,6 +33,7 @@ class Tile(NamedTuple):
     # gfx11 stores a WMMA result 16 bits at a time, unless a transpose regroups it through shared memory first.
     regroup: bool = False
     unroll: int = 1  # a loop without `tl.dot` is not pipelined, so this is what keeps several loads in flight
+    transposed: bool = False  # large attention first copies v, with its tiles transposed
     since: tuple[int, int] = (3, 4)  # for a tile among the `other`s: an older Triton fails, or spills in its loop
 
 
@@ -78,7 +86,9 @@ class Tuning(NamedTuple):
     two_parts: Tiles = packed  # for fp32 rows, whose GEMM holds two sets of sums
     attention: Tile = Tile(32, 16, 0, 8, 1)  # queries by keys, for heads of up to 128 channels
     other_attention: tuple[Tile, ...] = ()
+    other_fp16_attention: tuple[Tile, ...] = ()  # fp16 rescales its sums for each tile of keys, so longer ones can win
     attention_widened: Tile = Tile(64, 16, 16, 8, 1)  # k channels at a time: see `widens`. Larger tiles spill
+    attention_in_parts: Tile | None = None  # for rows as fp16 parts: fp32 on matrix units, or bf16 without them
     conv: tuple[ConvTile, ...] = (ConvTile(64, 64, 0, 32, 4), ConvTile(64, 32, 0, 32, 4))  # fastest first
     conv_fp32: ConvTile = ConvTile(64, 32, 0, 16, 4)
     vae_attention: Tile = Tile(64, 64, 32, 4, 1)
@@ -111,6 +121,7 @@ RDNA2 = Tuning(
     matrix_units=False,
     int8=Tiles(Tile(16, 32, 32, 2), Tile(64, 64, 32, 4), Tile(64, 64, 32, 4)),
     packed=Tiles(Tile(16, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1)),
+    attention_in_parts=DEFAULT.attention,
     bf16_dot=False,
     torch_int_mm=False,
     int8_gemm_risk="int8 Triton GEMMs have frozen RDNA2 machines",
@@ -123,8 +134,10 @@ RDNA4 = Tuning(
     int8=Tiles(Tile(16, 32, 128, 2), Tile(64, 128, 64, 4), Tile(128, 128, 64, 8)),
     other_int8=(Tile(128, 128, 64, 4, since=(3, 6)), Tile(128, 256, 64, 8, since=(3, 6))),
     packed=Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 64, 32, 4, 1), Tile(128, 64, 32, 4, 1)),
-    attention=Tile(128, 32, 0, 8, 1),
-    other_attention=(Tile(64, 32, 0, 4, 1, since=(3, 6)), Tile(128, 32, 0, 8, 2, since=(3, 7))),
+    attention=Tile(128, 32, 0, 8, 1, transposed=True),
+    other_attention=(Tile(128, 32, 0, 8, 2, transposed=True, since=(3, 7)),),
+    other_fp16_attention=(Tile(128, 64, 0, 8, 1, transposed=True, since=(3, 6)),),
+    attention_in_parts=Tile(32, 32, 64, 4, 1),
     conv=(ConvTile(128, 128, 0, 64, 8), *_NARROW_CONV),
     vae_attention=Tile(64, 128, 32, 8, 1),
     launch_work=2**40,
@@ -137,8 +150,9 @@ RDNA3 = RDNA4._replace(
         Tile(128, 256, 64, 8, regroup=True, since=(3, 8)),
         Tile(128, 64, 64, 4, regroup=True, since=(3, 6)),
     ),
-    attention=Tile(64, 16, 0, 4, 1),
-    other_attention=(Tile(32, 16, 0, 2, 1, since=(3, 6)),),  # 32 keys at a time spill inside the loop
+    attention=Tile(64, 16, 0, 4, 1, transposed=True),
+    other_attention=(Tile(64, 16, 0, 4, 2, transposed=True, since=(3, 7)),),
+    other_fp16_attention=(Tile(64, 32, 0, 4, 1, transposed=True, since=(3, 8)),),
     conv=(ConvTile(128, 128, 0, 32, 8), *_NARROW_CONV),
 )
 RDNA3_INTEGRATED = RDNA3._replace(
@@ -155,6 +169,7 @@ NVIDIA = Tuning(
     other_int8=(Tile(128, 128, 128, 8, 3),),
     packed=Tiles(Tile(16, 32, 256, 4, 4), Tile(128, 32, 128, 4, 3), Tile(128, 64, 64, 4, 3)),
     attention=Tile(64, 64, 0, 4, 3),
+    attention_in_parts=Tile(64, 32, 64, 4, 2),
     conv=(
         ConvTile(64, 128, 32, 64, 4, 3),  # a UNet's 320, 640 and 1280 channels have few pixels
         ConvTile(128, 128, 0, 64, 8, 3),
@@ -188,6 +203,8 @@ INTERPRETER = Tuning(
     int8=_HUGE,
     packed=_HUGE,
     two_parts=_HUGE,
+    attention=Tile(128, 128, 0, 4),
+    attention_widened=Tile(128, 128, 128, 4),
     conv=(_HUGE_CONV,),
     conv_fp32=_HUGE_CONV,
 )

@@ -1,25 +1,31 @@
-"""Attention without a mask.
+"""Attention, with a mask or causal or neither.
 
 Eager stands for the attention function that ComfyUI has chosen in this program, which is usually SDPA.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..kernels.attention.forward import AttentionPlan
+from ..kernels.attention.operands import head_groups, in_groups
 from ..kernels.attention.other_tiles import SecondAttention, ThirdAttention
+from ..kernels.attention.plan import AttentionInParts, AttentionPlan, check, result_of
 from ..kernels.attention.problems import Attention
-from ..kernels.plan import Declined
+from ..kernels.gpu import Gpu
+from ..kernels.plan import Declined, Plan, allocate
+from ..kernels.tuning import size_class
 from . import peers
 from .op import Call, Op, case
 from .reference import formula
 from .sample import KREA2_TOKENS, Sample
 
+_SCORES = 2**24  # that the formula holds at once
 _SMALL = 2**17  # elements of q, under which ComfyUI leaves the choice of backend to torch
 # In ComfyUI's order.
 _BACKENDS = {
@@ -30,40 +36,114 @@ _BACKENDS = {
 }
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Attention:
-    return Attention(q, k, v, max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, mask: Tensor | None = None, causal: bool = False
+) -> Attention:
+    return Attention(q, k, v, max(q.shape[-1], 1) ** -0.5 if scale is None else scale, mask, causal)
 
 
 @formula.register
 def _attention(p: Attention, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
+    (batch, heads, queries, _), keys = p.q.shape, p.k.shape[2]
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=p.q.device).tril_() if p.causal else p.mask
+    out, step = p.q.new_empty(p.q.shape, dtype=dtype), max(1, _SCORES // max(1, batch * keys))
+    for head in range(heads):
+        k, v = (x[:, head * p.k.shape[1] // heads].to(dtype) for x in (p.k, p.v))
+        for first in range(0, queries, step):
+            rows = slice(None), head, slice(first, first + step)
+            scores = (p.q[rows].to(dtype) @ k.mT).mul_(p.scale)
+            if mask is not None:
+                part = mask.expand(batch, heads, queries, keys)[rows]
+                scores += part.to(dtype).log() if part.dtype == torch.bool else part
+            out[rows] = scores.softmax(-1).masked_fill_(scores.isneginf().all(-1, keepdim=True), 0) @ v
+    return (out,)
+
+
+def _sdpa(p: Attention, backend: str = "eager") -> Tensor:
+    """As ComfyUI calls it."""
+    allowed = [*_BACKENDS.values()] if backend == "eager" else [_BACKENDS[backend]]
+    with nullcontext() if backend == "eager" and p.q.numel() < _SMALL else sdpa_kernel(allowed, set_priority=True):
+        return torch.nn.functional.scaled_dot_product_attention(*p[:3], p.mask, is_causal=p.causal, scale=p.scale)
+
+
+def _unshared(p: Attention) -> Attention:
+    """As Krea2 does: not every backend takes grouped heads."""
     group = p.q.shape[1] // p.k.shape[1]
-    heads = []
-    for head, q in enumerate(p.q.to(dtype).unbind(1)):  # one head's scores at a time
-        k, v = (x[:, head // group].to(dtype) for x in (p.k, p.v))
-        heads.append((q @ k.mT).mul_(p.scale).softmax(-1) @ v)
-    return (torch.stack(heads, 1),)
+    return p if group == 1 else p._replace(k=p.k.repeat_interleave(group, 1), v=p.v.repeat_interleave(group, 1))
+
+
+def _holds_every_score(p: Attention) -> bool:
+    call = cuda.SDPAParams(*p[:3], p.mask, 0.0, p.causal, False)
+    return p.q.is_cuda and not (cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call))
+
+
+def _as_stock(backend: str, **call: Any) -> Tensor:
+    p = _unshared(attention(**call))
+    # ComfyUI's other functions have no causal form, and add a boolean mask as ones.
+    sdpa_only = p.causal or (p.mask is not None and p.mask.dtype == torch.bool) or call.get("scale") is not None
+    if backend == "eager" and peers.attention_function and not sdpa_only:
+        return peers.attention_function(*p[:3], p.q.shape[1], p.mask, skip_reshape=True, skip_output_reshape=True)
+    if size_class(p.workload()[1]) == "long" and p.mask is None and _holds_every_score(p):
+        heads = in_groups(p.q.shape[1], *p[:3])  # all at once would not fit in the self-test's memory
+        return torch.cat([_sdpa(Attention(q, k, v, *p[3:]), backend) for q, k, v in heads], 1)
+    return _sdpa(p, backend)
 
 
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
     if backend != "eager" and backend not in _BACKENDS:
         raise Declined("comfy-kitchen has no exact attention")
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-        if k.shape[1] != q.shape[1]:  # as Krea2 does: not every backend takes grouped heads
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if backend == "eager" and peers.attention_function and scale is None:
-            return peers.attention_function(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
-        allowed = [*_BACKENDS.values()] if backend == "eager" else [_BACKENDS[backend]]
-        with nullcontext() if backend == "eager" and q.numel() < _SMALL else sdpa_kernel(allowed, set_priority=True):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
-
-    return attend
+    return partial(_as_stock, backend)
 
 
-def _call(s: Sample, queries: int, heads: tuple[int, int], channels: int = 128, keys: int = 0, batch: int = 1) -> Call:
+class ContiguousSdpa(Plan):
+    """SDPA on copies of k and v, a few heads at a time. On gfx1151, gaps between tokens slow it 4 to 8 times.
+
+    It takes contiguous ones too, since the next candidate in line may be slower than SDPA is on those.
+    """
+
+    launches = ()
+
+    def __init__(self, gpu: Gpu, p: Attention) -> None:
+        check(p)
+        if size_class(p.workload()[1]) != "long" or peers.current.attention != peers.SDPA:
+            raise Declined("it is for long sequences, where ComfyUI uses SDPA")
+        self._out, self._groups = result_of(p), head_groups(p)
+
+    def __call__(self, p: Attention) -> Tensor:
+        out = allocate(self._out, p.q.device)
+        for q, k, v, part in in_groups(self._groups, *p[:3], out):
+            part.copy_(_sdpa(_unshared(Attention(q, k.contiguous(), v.contiguous(), *p[3:]))))
+        return out
+
+
+def _call(
+    s: Sample, queries: int, heads: tuple[int, int], channels: int = 128, keys: int = 0, batch: int = 1, **options: Any
+) -> Call:
     queries, keys = s.rows(queries), s.rows(keys or queries)
     k, v = (s.normal(batch, heads[1], keys, channels) for _ in "kv")
-    return {"q": s.normal(batch, queries, heads[0], channels).transpose(1, 2), "k": k, "v": v}
+    return {"q": s.normal(batch, queries, heads[0], channels).transpose(1, 2), "k": k, "v": v, **options}
+
+
+def _video(s: Sample, queries: int, heads: tuple[int, int]) -> Call:
+    """Heads of a video model's projections, which lie token by token and are as wide as Wan's."""
+    q, k, v = s.normal(3, 1, s.rows(queries), max(40, *heads), 128).transpose(2, 3)
+    return {"q": q[:, : heads[0]], "k": k[:, : heads[1]], "v": v[:, : heads[1]]}
+
+
+def _padded_prompt(s: Sample, **sizes: Any) -> Call:
+    """The unused end of a prompt lies before the image's tokens."""
+    call = _call(s, **sizes)
+    batch, _, keys, _ = call["k"].shape
+    mask = call["k"].new_zeros(batch, 1, 1, keys)
+    mask[0, ..., keys // 20 : keys // 4] = -torch.finfo(s.dtype).max
+    return call | {"mask": mask}
+
+
+def _earlier_tokens(s: Sample, boolean: bool = False, **sizes: Any) -> Call:
+    """A language model's causal mask, which ComfyUI writes out."""
+    call = _call(s, **sizes)
+    hidden = call["q"].new_full((call["q"].shape[2],) * 2, torch.finfo(s.dtype).min / 4).triu_(1)
+    return call | {"mask": hidden == 0 if boolean else hidden}
 
 
 def _late_peak(s: Sample, **sizes: Any) -> Call:
@@ -76,14 +156,25 @@ def _late_peak(s: Sample, **sizes: Any) -> Call:
 _CASES = (
     case("12 tokens", _call, "time", queries=12, heads=(4, 4), batch=3),
     case("301 tokens", _call, "time", queries=301, heads=(24, 24)),
-    # Few heads, because the math fallback and the reference hold every score.
+    # Few heads, because the math fallback holds every score.
     case("3001 tokens", _call, "time", queries=3001, heads=(8, 2)),
+    case("9001 tokens of a video", _video, "time", queries=9001, heads=(4, 4)),
     case("cross-attention, heads of 64", _call, queries=1024, keys=77, heads=(4, 4), channels=64, batch=2),
     case("heads of 160", _call, queries=301, heads=(2, 2), channels=160),
     case("a late, high score", _late_peak, queries=801, heads=(2, 1)),
+    case("a padded prompt", _padded_prompt, queries=801, heads=(2, 2), batch=2),
+    case("a language model's mask", _earlier_tokens, queries=301, heads=(4, 1)),
+    case("a boolean mask", _earlier_tokens, queries=301, heads=(2, 2), channels=64, boolean=True),
+    case("causal", _call, queries=301, heads=(2, 2), channels=64, causal=True),
     case("Krea2", _call, "bench", queries=KREA2_TOKENS, heads=(48, 12)),
     case("Flux", _call, "bench", queries=KREA2_TOKENS, heads=(24, 24)),
     case("SDXL", _call, "bench", queries=4096, heads=(10, 10), channels=64, batch=2),
+    case("Qwen-Image, with a padded prompt", _padded_prompt, "bench", queries=7145, heads=(24, 24)),
+    case("Qwen3-VL's text", _earlier_tokens, "bench", queries=2000, heads=(32, 8)),
+    *(
+        case(f"Wan, {tokens} tokens", _video, "bench", queries=tokens, heads=(40, 40))
+        for tokens in (1000, 33600, 75600)
+    ),
     case("past 2 GiB", _call, "compile", queries=151200, heads=(40, 40), batch=2),
 )
 
@@ -96,9 +187,12 @@ OPS = (
             "triton": AttentionPlan,
             "triton-tile2": SecondAttention,
             "triton-tile3": ThirdAttention,
+            "triton-parts": AttentionInParts,
+            "sdpa-contiguous": ContiguousSdpa,
         },
         _CASES,
         stock=_stock,
         other_peers=("flash", "math"),
+        tolerance=1e-5,  # for fp32 on matrix units
     ),
 )

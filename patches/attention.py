@@ -1,7 +1,13 @@
-"""Our attention kernel for every diffusion model, through the override that ComfyUI offers for this."""
+"""Our attention kernel inside ComfyUI's attention functions, and so for every model, text encoder and vision tower.
+
+Models import those functions by name, and many pass no `transformer_options`, which an override needs. But each is a
+wrapper that looks for an override or a checkpoint's own kernel, and then calls the function that it encloses. We stand
+in for that inner function, so every choice made before it still holds.
+"""
 
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from contextvars import ContextVar
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 import comfy.model_base
@@ -11,21 +17,37 @@ import torch
 from comfy.ldm.modules import attention as host_attention
 from torch import Tensor
 
-from ..dispatch.backend import takes
+from ..dispatch.candidates import is_plain
 from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
+from ..internals.fit import Misfit
 from ..internals.of_comfyui import APPLY_MODEL, INSIDE_OVERRIDE
 from ..internals.of_torch import children_of, is_compiled, submodules
-from ..ops.peers import TIMED_ATTENTION
-from .context import no_fallback
+from ..kernels.attention.problems import WIDEST_HEAD
+from ..kernels.gpu import gpu_of
+from ..ops.peers import SDPA, TIMED_ATTENTION
+from .context import holding, no_fallback
 from .origin import is_stock
 from .runs import run_state
 from .undo import Patches
 
 OVERRIDE = "optimized_attention_override"
 
-_HARMLESS = {"transformer_options", INSIDE_OVERRIDE, "enable_gqa", "low_precision_attention"}
+_HARMLESS = {"transformer_options", INSIDE_OVERRIDE, "low_precision_attention"}
+_UNKNOWN = "an option or a shape that our kernel lacks"
+
+# While ComfyUI's function runs a call that we have passed over, its SDPA is not ours either.
+_passed_over: ContextVar[bool] = ContextVar("amd_kernels_attention_passed_over", default=False)
+
+
+def _pass_over(reason: str) -> None:
+    current_scope().served.setdefault(("attention", "eager"), reason)
+
+
+def _is_wanted() -> bool:
+    setting = current_scope().setting
+    return setting.enabled and setting.kernel_for("attention") != "eager"
 
 
 def _sdpa_is_torchs() -> bool:
@@ -33,23 +55,43 @@ def _sdpa_is_torchs() -> bool:
     return own and is_stock(comfy.ops.scaled_dot_product_attention)
 
 
-def _may_replace(host: Callable[..., Any]) -> bool:
-    setting = current_scope().setting
-    kernel = setting.kernel_for("attention")
-    if not setting.enabled or kernel == "eager" or not is_stock(host):
+def has_foreign_override(options: dict[str, Any]) -> bool:
+    return options.get(OVERRIDE) is not None
+
+
+def _why_not_ours(host: Callable[..., Any], options: Any, name: str = "") -> str | None:
+    """`name` is that of the attention function that the host stands for, if not its own."""
+    if options and has_foreign_override(options):
+        return "another pack's attention override"
+    forced = current_scope().setting.kernel_for("attention") == "triton"
+    if not (is_stock(host) and (forced or ((name or host.__name__) in TIMED_ATTENTION and _sdpa_is_torchs()))):
+        return "you or another pack chose another kernel"
+    return "the model is training" if comfy.model_management.in_training else None
+
+
+def _may_replace(host: Callable[..., Any], options: Any, name: str = "") -> bool:
+    if not _is_wanted():
         return False
-    return kernel == "triton" or (host.__name__ in TIMED_ATTENTION and _sdpa_is_torchs())
+    if reason := _why_not_ours(host, options, name):
+        _pass_over(reason)
+    return reason is None
 
 
-def _ours(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor | None:
-    """None where the host's should run."""
-    op, call = OPS["attention"], {"q": q, "k": k, "v": v, "scale": scale}
-    if q.dtype not in (torch.float16, torch.bfloat16) or not takes(call):
+def _ours(q: Tensor, k: Tensor, v: Tensor, scale: Any = None, mask: Any = None, causal: bool = False) -> Tensor | None:
+    """As SDPA takes them. None where the host's should run."""
+    if gpu_of(q.device) is None:
         return None
+    if q.shape[2] == 1:  # the keys grow with each token of a text, and every length would be planned anew
+        return _pass_over("one query at a time")
+    if q.shape[3] > WIDEST_HEAD or isinstance(scale, Tensor):
+        return _pass_over(_UNKNOWN)
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        return _pass_over("autocast is on")
+    op, call = OPS["attention"], {"q": q, "k": k, "v": v, "scale": scale, "mask": mask, "causal": causal}
     try:
         decision = decision_for(op, call)
     except ValueError:  # SDPA broadcasts more than we do, and has its own errors for the rest
-        return None
+        return _pass_over(_UNKNOWN)
     return decision.run(**call) if decision.implementation in op.plans else None
 
 
@@ -65,39 +107,81 @@ def _by_token(out: Tensor) -> Tensor:
     return out.as_strided((batch, tokens, heads * channels), (tokens * heads * channels, heads * channels, 1))
 
 
-def _plain_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None = None,
+def _have_axes(axes: int, *tensors: Any) -> bool:
+    return all(is_plain(x) and x.ndim == axes for x in tensors)
+
+
+def _as_function(
+    name: str,
+    /,
+    q: Any = None,
+    k: Any = None,
+    v: Any = None,
+    heads: int = 0,
+    mask: Any = None,
     attn_precision: Any = None,  # our scores are always fp32
     skip_reshape: bool = False,
     skip_output_reshape: bool = False,
     *more: Any,
     scale: float | None = None,
+    enable_gqa: bool = False,
     **options: Any,
 ) -> Tensor | None:
-    if mask is not None or more or any(v is not None for name, v in options.items() if name not in _HARMLESS):
-        current_scope().served.setdefault(("attention", "eager"), "a mask or an option that our kernel lacks")
-        return None
+    """What ComfyUI's attention function of this name would give."""
+    unknown = more or any(value is not None for option, value in options.items() if option not in _HARMLESS)
+    if unknown or heads < 1 or not _have_axes(4 if skip_reshape else 3, q, k, v):
+        return _pass_over(_UNKNOWN)
     if not skip_reshape:
-        channels = q.shape[-1] // heads
-        if any(x.ndim != 3 or x.shape[-1] % channels for x in (q, k, v)):
-            return None
+        channels = q.shape[2] // heads
+        if not channels or any(x.shape[2] % channels for x in (q, k, v)):
+            return _pass_over(_UNKNOWN)
         q, k, v = by_head(q, channels), by_head(k, channels), by_head(v, channels)
-    out = _ours(q, k, v, scale)
+    if q.shape[1] != heads or not (enable_gqa or k.shape[1] == heads):
+        return _pass_over(_UNKNOWN)
+    if mask is not None:
+        if not (is_plain(mask) and 2 <= mask.ndim <= 4):
+            return _pass_over(_UNKNOWN)
+        if mask.dtype == torch.bool and name in TIMED_ATTENTION and name != SDPA:
+            return _pass_over(f"{name} has its own reading of a boolean mask")
+        if mask.ndim == 3:  # the first axis is the batch here, and the heads in SDPA
+            mask = mask.unsqueeze(1)
+    out = _ours(q, k, v, scale, mask)
     return out if out is None or skip_output_reshape else _by_token(out)
 
 
-def override(host: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and _may_replace(host) and (out := _plain_call(*args, **kwargs)) is not None:
+def _as_sdpa(
+    q: Any = None,
+    k: Any = None,
+    v: Any = None,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *more: Any,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **options: Any,
+) -> Tensor | None:
+    if more or options or dropout_p or not _have_axes(4, q, k, v) or not (enable_gqa or k.shape[1] == q.shape[1]):
+        return _pass_over(_UNKNOWN)
+    return _ours(q, k, v, scale, attn_mask, is_causal)
+
+
+def _function(host: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return host(*args, **kwargs)
+    ours = _may_replace(host, kwargs.get("transformer_options"))
+    if ours and (out := _as_function(host.__name__, *args, **kwargs)) is not None:
+        return out
+    with holding(_passed_over, True):
+        return host(*args, **kwargs)
+
+
+def _sdpa(host: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Causal attention has no other way in."""
+    ours = not (torch.compiler.is_compiling() or _passed_over.get()) and _may_replace(host, None, SDPA)
+    if ours and (out := _as_sdpa(*args, **kwargs)) is not None:
         return out
     return host(*args, **kwargs)
-
-
-def has_foreign_override(options: dict[str, Any]) -> bool:
-    return options.get(OVERRIDE, override) is not override
 
 
 def attend_as_stock(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -105,8 +189,8 @@ def attend_as_stock(host: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *
     if current_scope().withheld is None:
         with no_fallback():
             return host(q, k, v, *args, **kwargs)
-    if _may_replace(host):
-        _plain_call(q, k, v, *args, **kwargs)
+    if _may_replace(host, kwargs.get("transformer_options")):
+        _as_function(host.__name__, q, k, v, *args, **kwargs)
     return q.new_empty(q.shape if q.ndim == 3 else (len(q), q.shape[2], q.shape[1] * q.shape[3]))
 
 
@@ -120,16 +204,17 @@ def attend(
     """
     q, k, v = qkv
     qkv.clear()
-    ours = mask is None and options.get(OVERRIDE) is override and _may_replace(host)
-    if ours and (out := _ours(q, k, v)) is not None:
-        return _by_token(out)
+    heads, preferred = q.shape[1], children_of(owner).get("comfy_attention")
+    named = getattr(preferred, "function", None)
+    if not named and _may_replace(host, options):
+        out = _as_function(host.__name__, q, k, v, heads, mask, skip_reshape=True, enable_gqa=True)
+        if out is not None:
+            return out
     if current_scope().withheld is not None:
-        return q.new_empty(len(q), q.shape[2], q.shape[1] * q.shape[3])
-    preferred = children_of(owner).get("comfy_attention")
+        return q.new_empty(len(q), q.shape[2], heads * q.shape[3])
     extra: dict[str, Any] = {}
-    if k.shape[1] != q.shape[1]:
-        chosen = has_foreign_override(options) or getattr(preferred, "function", None)
-        sdpa = host is host_attention.attention_pytorch and not chosen
+    if k.shape[1] != heads:
+        sdpa = host is host_attention.attention_pytorch and not (named or has_foreign_override(options))
         # Where flash cannot share them, SDPA would drop to its math fallback.
         if (
             sdpa
@@ -140,8 +225,7 @@ def attend(
         ):
             extra["enable_gqa"] = True
         else:
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    heads = q.shape[1]
+            k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     if preferred is not None:
         extra["preferred_attention"] = preferred
         q, k, v = map(host_attention.AttentionTensorContainer, (q, k, v))
@@ -150,7 +234,7 @@ def attend(
 
 
 def _names_its_own_kernel(model: Any) -> bool:
-    """On newer ComfyUI a checkpoint can, and any override would displace that choice."""
+    """On newer ComfyUI a checkpoint can."""
     state, key = run_state(), f"attention of {id(model)}"
     state = {} if state is None else state
     if key not in state:
@@ -158,29 +242,41 @@ def _names_its_own_kernel(model: Any) -> bool:
     return any(choice.function for choice in state[key])
 
 
-def _why_not_ours(model: Any, options: Any) -> str | None:
-    if is_compiled(model.diffusion_model):
-        return "the model runs under torch.compile"
-    if not isinstance(options, dict):
-        return "the model is called without transformer options"
-    if not _may_replace(host_attention.optimized_attention):
-        return "you or another pack chose another kernel"
-    if has_foreign_override(options):
-        return "another pack's attention override"
-    if _names_its_own_kernel(model):
-        return "the checkpoint names its own kernel"
-    return "the model is training" if comfy.model_management.in_training else None
-
-
 def _apply_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    scope = None if torch.compiler.is_compiling() else current_scope()
-    if scope and scope.setting.enabled and scope.setting.kernel_for("attention") != "eager":
-        if reason := _why_not_ours(model, args[5] if len(args) > 5 else None):
-            scope.served.setdefault(("attention", "eager"), reason)
-        else:
-            args = (*args[:5], args[5] | {OVERRIDE: override}, *args[6:])
+    """Notes the reason for a model whose calls may never reach us."""
+    if not torch.compiler.is_compiling() and _is_wanted():
+        if is_compiled(model.diffusion_model):
+            _pass_over("the model runs under torch.compile")
+        elif reason := _why_not_ours(host_attention.optimized_attention, args[5] if len(args) > 5 else None):
+            _pass_over(reason)
+        elif _names_its_own_kernel(model):
+            _pass_over("the checkpoint names its own kernel")
     return original(model, *args, **kwargs)
 
 
+def _stand_inside(patches: Patches, wrapper: Any) -> bool:
+    inner = getattr(wrapper, "__wrapped__", None)
+    cells = wrapper.__closure__ or () if inner and is_stock(wrapper) else ()
+    cell = next((cell for cell in cells if cell.cell_contents is inner), None)
+    if cell is None:
+        return False
+    holder = SimpleNamespace(function=inner)
+    patches.wrap(holder, "function", _function)
+    cell.cell_contents = patched = holder.function
+
+    @patches.callback
+    def undo() -> None:
+        if cell.cell_contents is patched:
+            cell.cell_contents = inner
+
+    return True
+
+
 def install(patches: Patches) -> None:
+    # The registry still has ComfyUI's own where another pack has replaced a name.
+    known = [*vars(host_attention).values(), *host_attention.REGISTERED_ATTENTION_FUNCTIONS.values()]
+    wrappers = {each for each in known if callable(each) and getattr(each, "__name__", None) in TIMED_ATTENTION}
+    if not [each for each in {*wrappers, host_attention.optimized_attention} if _stand_inside(patches, each)]:
+        raise Misfit("this ComfyUI's attention functions are not as we know them")
+    patches.wrap(comfy.ops, "scaled_dot_product_attention", _sdpa)
     patches.wrap(comfy.model_base.BaseModel, APPLY_MODEL, _apply_model)

@@ -71,7 +71,7 @@ def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
     convolutions = [layer for layer in layers.values() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
     fused = models.ops_for(network) if setting.kernel_for("fusion") != "eager" else set()
     if getattr(patcher, "is_clip", False):
-        names, dtype, fused = set(), torch.float32, set()
+        names, dtype, fused = {"attention"}, torch.float32, set()
     elif isinstance(network, comfy.model_base.BaseModel):
         names, dtype = {"attention", *fused}, network.get_dtype_inference()
         names.update(*map(_ops_named_by, set(map(type, layers.values()))), ["conv"] * bool(convolutions))
@@ -100,6 +100,6 @@ def usual_tasks(gpu: Gpu) -> list[Task]:
     return [
         *decoder_tasks(gpu),
         *_tasks(gpu, (*_USUAL_OPS, *_USUAL_MERGES), dtype, auto),
-        *_tasks(gpu, _ENCODER_OPS, torch.float32, auto),
+        *_tasks(gpu, (*_ENCODER_OPS, "attention"), torch.float32, auto),
         *_tasks(gpu, _USUAL_MERGES, host.lora_compute_dtype(gpu.device), auto),
     ]

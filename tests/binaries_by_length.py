@@ -26,7 +26,7 @@ for op in OPS.values():
                 try:
                     binaries = {tuple(map(binary_of, plan_of(op, plan, gpu, call).launches)) for call in calls}
                 except Declined as refusal:
-                    assert "no such tile" in str(refusal)
+                    assert "no such tile" in str(refusal) or (op.name == "attention" and plan != "triton")
                     continue
                 assert all(binary for launches in binaries for binary in launches)
                 counts[f"{op.name}, {case.name}, {plan}"] = len(binaries)

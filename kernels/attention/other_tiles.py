@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
+
 from ..gpu import Gpu
 from ..other_tiles import other_tile
-from .forward import AttentionPlan
+from .plan import AttentionPlan
 from .problems import Attention
 
 
@@ -12,7 +14,9 @@ class SecondAttention(AttentionPlan):
     choice = 0
 
     def __init__(self, gpu: Gpu, p: Attention) -> None:
-        tile = other_tile(gpu.tuning.other_attention if p.q.shape[-1] <= 128 else (), self.choice, p)
+        tiles = gpu.tuning.other_attention + gpu.tuning.other_fp16_attention * (p.q.dtype == torch.float16)
+        suits = p.q.shape[-1] <= 128 and gpu.tuning.can_dot(p.q.dtype)
+        tile = other_tile(tiles if suits else (), self.choice, p)
         super().__init__(replace(gpu, tuning=gpu.tuning._replace(attention=tile)), p)
 
 

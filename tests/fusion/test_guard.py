@@ -351,7 +351,7 @@ def test_a_checkpoints_own_attention_is_obeyed(tiny, installed, monkeypatch, ove
     if overridden:
         model.model_options["transformer_options"][OVERRIDE] = override
     ours, stock, served = both(model)
-    assert paths(served) == ({"krea2_block"}, set()) and ("attention", "triton") not in served
+    assert paths(served) == ({"krea2_block"}, set()) and ("attention", "eager") in served
     assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]
     assert set(calls) == {"override" if overridden else "named"}
     assert difference(ours, stock) < 0.03

@@ -5,21 +5,35 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from comfyui_amd_kernels.kernels.attention import forward as attention
-from comfyui_amd_kernels.kernels.attention import other_tiles
+from comfyui_amd_kernels.dispatch.candidates import NATIVE, names_of, plan_of
+from comfyui_amd_kernels.dispatch.table import OPS
+from comfyui_amd_kernels.dispatch.verdicts import PASSED, Trial, Verdict
+from comfyui_amd_kernels.kernels import other_tiles, tuning
+from comfyui_amd_kernels.kernels.attention import operands
+from comfyui_amd_kernels.kernels.attention import plan as attention
 from comfyui_amd_kernels.kernels.attention.problems import Attention
 from comfyui_amd_kernels.kernels.gpu import Gpu
-from comfyui_amd_kernels.kernels.tuning import RDNA2, RDNA3, RDNA4
-from harness import GPU, TUNINGS, Draw, exact, ours, planned, seeds, tuned, uncommitted
+from comfyui_amd_kernels.kernels.plan import Declined
+from comfyui_amd_kernels.kernels.tuning import HOPPER, RDNA2, RDNA3, RDNA4, size_class
+from comfyui_amd_kernels.ops import peers
+from harness import GPU, TUNINGS, Draw, each_float, ours, planned, seeds, tuned, uncommitted
+
+OTHER_TILES = [tile for card in (RDNA3, RDNA4, HOPPER) for tile in card.other_attention + card.other_fp16_attention]
+SMALL_TILES = tuned(RDNA3, attention_widened=RDNA3.attention_widened._replace(k=64))
 
 
 def _assert_attention(call, result):
-    """The weights are rounded to v's type before they meet it, as in every fused attention."""
-    (want,) = exact("attention", call)
+    """Against torch's own, in fp64. The weights are rounded to v's type before they meet it, as in every fused one."""
+    q, k, v = (call[name].double() for name in "qkv")
+    if (mask := call.get("mask")) is not None:
+        mask = (mask if mask.dtype == torch.bool else mask.double()).expand(*q.shape[:3], k.shape[2])
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        want = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=call.get("causal", False), scale=call.get("scale"), enable_gqa=True
+        )
     assert result.dtype == call["q"].dtype
-    torch.testing.assert_close(
-        result.double(), want, rtol=0, atol=torch.finfo(result.dtype).eps * call["v"].abs().max().item()
-    )
+    rounding = max(torch.finfo(result.dtype).eps, 3e-6)
+    torch.testing.assert_close(result.double(), want, rtol=0, atol=rounding * v.abs().max().item())
 
 
 @pytest.fixture(params=["running", "fixed"])
@@ -32,23 +46,84 @@ def _call(draw, queries=5, keys=40, channels=64):
     return {name: draw.normal(1, 2, tokens, channels) for name, tokens in (("q", queries), ("k", keys), ("v", keys))}
 
 
-@seeds(24)
-def test_any_shape_layout_and_dtype(seed, monkeypatch):
-    draw = Draw(seed, torch.bfloat16 if seed % 3 else torch.float16)
-    monkeypatch.setattr(attention, "size_class", lambda rows: "large" if seed % 3 == 1 else "small")
-    batch, heads, group = draw.pick(1, 2), draw.pick(1, 2), draw.pick(1, 1, 3)
-    queries, keys, channels = (
-        draw.pick(0, 1, 17, 70, 130),
-        draw.pick(1, 15, 32, 65),
-        draw.pick(8, 40, 64, 128, 160, 256),
-    )
+def _any_mask(draw, shape):
+    """Runs of hidden keys, so that tiles of every kind occur."""
+    shape = [draw.pick(1, size, size) for size in shape][draw.pick(0, 0, 1, 2) :]
+    hidden = draw.normal(*shape) > draw.pick(1, 9, 9)
+    first = draw.random.randrange(shape[-1])
+    hidden[..., first : first + draw.pick(0, 5, 40)] = True
+    if draw.chance(0.3):
+        return draw.view(~hidden, dense=True)
+    dtype = draw.pick(draw.dtype, torch.float32)
+    bias = draw.normal(*shape, dtype=dtype) * draw.pick(0, 0, 3)
+    return draw.view(bias.masked_fill(hidden, -math.inf if dtype == torch.float16 else draw.pick(-math.inf, -1e38)))
+
+
+@seeds(48)
+@pytest.mark.usefixtures("bounds_checked", "nan_outputs")
+def test_any_shape_layout_dtype_and_mask(seed, monkeypatch):
+    draw = Draw(seed, (torch.bfloat16, torch.float16, torch.bfloat16, torch.float32)[seed % 4])
+    size = draw.pick("large", "large", "small")
+    monkeypatch.setattr(attention, "size_class", lambda rows: size)
+    monkeypatch.setattr(operands, "COPY_BYTES", draw.pick(1, 2**26))
+    monkeypatch.setattr(operands, "LONG_TOKENS", draw.pick(1, 8192))
+    batch, heads, group = draw.pick(1, 1, 2), draw.pick(1, 2), draw.pick(1, 1, 2)
+    queries, keys, channels = draw.pick(0, 1, 17, 70), draw.pick(1, 15, 32, 65), draw.pick(8, 40, 64, 128, 160, 256)
     shapes = {"q": (heads * group, queries), "k": (heads, keys), "v": (heads, keys)}
     call = {
         name: draw.view(draw.normal(batch, *shape, channels), channels_apart=False) for name, shape in shapes.items()
     }
-    call["scale"] = draw.pick(None, 0.3)
-    gpu = tuned(draw.pick(*(each for each in TUNINGS if each.dot)), launch_work=draw.pick(2**20, 2**40))
+    call["scale"] = draw.pick(None, 0.3 if channels < 128 else 0.05)
+    if seed % 3:
+        call |= {"causal": True} if draw.chance(0.25) else {"mask": _any_mask(draw, (batch, *shapes["q"], keys))}
+    card = draw.pick(RDNA3, RDNA4, *(each for each in TUNINGS if each.dot))
+    widened = card.attention_widened._replace(k=128)  # the interpreter's time goes by the steps
+    gpu = tuned(card, launch_work=draw.pick(2**20, 2**40), attention_widened=widened)
     _assert_attention(call, planned("attention", call, gpu))
+
+
+@seeds(8)
+@pytest.mark.usefixtures("bounds_checked", "nan_outputs")
+def test_fp16_parts_keep_the_range_and_precision_of_the_type(seed, monkeypatch, launches):
+    draw = Draw(seed, torch.float32 if seed % 2 else torch.bfloat16)
+    monkeypatch.setattr(operands, "COPY_BYTES", draw.pick(1, 2**26))
+    batch, queries, keys, channels = draw.pick(1, 2), draw.pick(3, 9), draw.pick(5, 18), draw.pick(40, 64, 128)
+    size = 2.0 ** draw.pick(-70, 0, 70)
+    call = {
+        "q": draw.normal(batch, queries, 2, channels).transpose(1, 2) * size,
+        "k": draw.normal(batch, 1 + seed // 4 % 2, keys, channels) / size,
+        "v": draw.normal(batch, 1 + seed // 4 % 2, keys, channels) * size * 2.0 ** draw.normal(keys, 1).round(),
+    }
+    call |= draw.pick({}, {"causal": True}, {"mask": _any_mask(draw, (batch, 2, queries, keys))})
+    _assert_attention(call, planned("attention", call, tuned(RDNA3 if seed % 2 else RDNA2), "triton-parts"))
+    assert ("PARTS", draw.dtype.itemsize // 2) in launches[-1].variant[3]
+
+
+@pytest.mark.usefixtures("maximum")
+@pytest.mark.parametrize("hiding", ["causal", False, -math.inf, torch.finfo(torch.bfloat16).min / 4], ids=str)
+def test_tiles_that_a_mask_empties_are_not_read(hiding):
+    call = _call(Draw(0, torch.bfloat16), queries=40, keys=112)
+    hidden = torch.arange(112, device=GPU.device) >= (64 if hiding == "causal" else 20)
+    if hiding == "causal":
+        call["causal"] = True
+    else:
+        hidden[90:] = False
+        call["mask"] = call["q"].new_zeros(40, 112).masked_fill(hidden, hiding) if hiding else ~hidden
+    poisoned = call["v"].clone()
+    poisoned[:, :, 64:80] = torch.nan  # a weight of zero would not hide it
+    _assert_attention(call, planned("attention", call | {"v": poisoned}, SMALL_TILES))
+
+
+@each_float
+@pytest.mark.usefixtures("maximum")
+def test_a_query_that_sees_no_key_comes_out_as_in_sdpa(dtype):
+    """Zeros under -inf. Under the lowest number, the keys that are least hidden count, in whichever tile."""
+    call, lowest = _call(Draw(0, dtype)), torch.finfo(torch.float32).min
+    mask = torch.zeros(5, 40, device=GPU.device)
+    mask[:, 16:], mask[1], mask[2], mask[3], mask[3, 33] = lowest, -math.inf, lowest, lowest, lowest / 4
+    result = planned("attention", call | {"mask": mask}, SMALL_TILES)
+    _assert_attention(call | {"mask": mask}, result)
+    assert not result[:, :, 1].any() and torch.equal(result[:, :, 3], call["v"][:, :, 33])
 
 
 @pytest.mark.usefixtures("maximum")
@@ -81,13 +156,15 @@ def fused_multiply_adds(monkeypatch):
 
 
 @pytest.mark.usefixtures("maximum", "fused_multiply_adds")
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.float16, 1e4), *((torch.bfloat16, size) for size in (2e4, 1.3e5, 1e15))], ids=str
 )
-def test_huge_scores_give_finite_results(dtype, size):
+def test_huge_scores_give_finite_results(dtype, size, masked):
     call = _call(Draw(0, dtype), queries=60, channels=128)
     call["q"], call["k"] = call["q"] * size, call["k"] * size
-    _assert_attention(call, ours("attention", **call))
+    call["mask"] = torch.arange(40, device=GPU.device) != 3 if masked else None
+    _assert_attention(call, planned("attention", call, SMALL_TILES))
 
 
 @pytest.mark.usefixtures("maximum")
@@ -121,18 +198,18 @@ def test_rows_that_overflow_a_fixed_maximum_are_recomputed(octaves, size, monkey
     call["q"][..., 0], call["k"][..., 0] = 0, 0
     call["q"][0, 1, 5, 0], call["k"][:, :, 70:, 0] = 8, octaves * math.log(2)
     call["v"] *= size
-    _assert_attention(call, ours("attention", **call))
+    _assert_attention(call, planned("attention", call, tuned(tuning.NVIDIA)))
     assert [dict(launch.variant[3])["MAXIMUM"] for launch in launches] == ["fixed", "running"]
 
 
-@pytest.mark.parametrize("tile", [*RDNA3.other_attention, *RDNA4.other_attention, *GPU.tuning.other_attention], ids=str)
+@pytest.mark.parametrize("tile", OTHER_TILES, ids=str)
 def test_the_other_tiles_give_the_same_result(tile, monkeypatch, launches):
     for module in (attention, other_tiles):
         monkeypatch.setattr(module, "size_class", lambda rows: "large")
     call = _call(Draw(0, torch.bfloat16), queries=130, keys=150)
     gpu = tuned(GPU.tuning, other_attention=(GPU.tuning.attention, tile._replace(since=(3, 4))))
     _assert_attention(call, planned("attention", call, gpu, "triton-tile3"))
-    assert {("M", tile.m), ("N", tile.n)} <= set(launches[0].variant[3])
+    assert {("M", tile.m), ("N", tile.n)} <= set(launches[-1].variant[3])
 
 
 def test_the_second_launch_leaves_sound_tiles_alone(monkeypatch):
@@ -142,7 +219,7 @@ def test_the_second_launch_leaves_sound_tiles_alone(monkeypatch):
     plan.compile()
     out = call["q"].new_full((1, 5, 2, 64), 7).transpose(1, 2)
     out[0, 1, 4] = torch.nan
-    plan.launches[1](*call.values(), out)
+    plan.launches[-1](*plan._operands(*call.values()), out, None, None)
     assert (out[0, 0] == 7).all() and (out[0, 1].abs() < 7).all()
 
 
@@ -159,3 +236,39 @@ def test_offsets_past_2_to_the_31(far, strides):
     call = _call(Draw(0, torch.float16), queries=34, keys=34)
     call[far] = uncommitted(call[far].shape, strides, torch.float16).copy_(call[far])
     _assert_attention(call, ours("attention", **call))
+
+
+def _case(name):
+    return next(case for case in OPS["attention"].cases if name in case.name)
+
+
+@pytest.mark.parametrize("plan", ["triton", "sdpa-contiguous"])
+def test_a_video_is_copied_a_few_heads_at_a_time(plan, monkeypatch):
+    monkeypatch.setattr(tuning, "LONG_TOKENS", 1)
+    monkeypatch.setattr(operands, "LONG_TOKENS", 1)
+    monkeypatch.setattr(operands, "COPY_BYTES", 1)
+    monkeypatch.setattr(attention, "size_class", lambda rows: "long")
+    call, copies, contiguous = (
+        _case("of a video").build(Draw(0, torch.float16), queries=20),
+        [],
+        torch.Tensor.contiguous,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "contiguous", lambda x: copies.append(x.shape) or contiguous(x))
+        result = planned("attention", call, SMALL_TILES, plan)
+    _assert_attention(call, result)
+    assert copies == [(1, 1, 20, 128)] * (4 if plan == "triton" else 8)
+
+
+def test_a_video_has_a_verdict_of_its_own(monkeypatch):
+    op, call = OPS["attention"], _case("of a video").build(Draw(0, torch.float16), queries=1)
+    call = {name: x.to("meta").expand(-1, -1, 9001, -1) for name, x in call.items()}
+    size = size_class(op.problem(**call).workload()[1])
+    times = {"eager": (1, 8), "triton": (2, 3), "sdpa-contiguous": (9, 2)}
+    trials = {name: Trial(PASSED, times={"large": (a, 0), "long": (b, 0)}) for name, (a, b) in times.items()}
+    verdict = Verdict(op, {name: trials.get(name, Trial("skipped")) for name in names_of(op)})
+    assert verdict.fastest_first(size_class(9001)).names[:2] == (NATIVE, "eager")
+    assert verdict.fastest_first(size).names[0] == "sdpa-contiguous"
+    monkeypatch.setattr(peers, "current", peers.Peers("attention_sub_quad"))  # where SDPA may hold every score
+    with pytest.raises(Declined, match="uses SDPA"):
+        plan_of(op, "sdpa-contiguous", Gpu.named(torch.device("meta"), "gfx1030"), call)

@@ -23,7 +23,7 @@ def _cases():
         if op.name.startswith("gguf_") and op.name != "gguf_q4_k_linear":  # they differ only in their `load`
             cases = cases[turn % 4 :: 4]
         for at, case in enumerate(cases, turn):
-            dtype = FLOATS[at % (2 if op.family == "attention" else 3)]  # fp32 attention stays with torch
+            dtype = FLOATS[at % 3]
             marks = [pytest.mark.every_pair] if case is cases[1] and not op.stock else []
             yield pytest.param(
                 op, case, dtype, marks=marks, id=f"{op.name}-{case.name}-{str(dtype).removeprefix('torch.')}"
