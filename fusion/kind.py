@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import nn
 
+from ..formats.int8 import INT8
 from ..internals.of_torch import HOOKS, has_global_hooks, submodules
 from ..kernels.plan import Declined
 from ..patches.lora import bypass_terms
@@ -80,9 +81,13 @@ class _Attributes:
         return map(dict.get, self._states(states), self._names)
 
 
-def _is_restated(part: Any, name: str) -> bool:
+def _is_restated(part: Any, name: str, code: HostCode) -> bool:
     """Whether fused code does what this attribute of the instance does."""
-    return is_own_method(part, name) or (name == "forward" and is_linear(part) and bypass_terms(part) is not None)
+    if is_own_method(part, name):
+        return True
+    # That function of ComfyUI's multiplies an int8 layer without calling it, and so without its bypass LoRAs.
+    skipped = "linear_input_act" in code.names and vars(part).get("quant_format") in INT8.quant_formats
+    return name == "forward" and is_linear(part) and not skipped and bypass_terms(part) is not None
 
 
 class _Snapshot:
@@ -109,7 +114,8 @@ class _Snapshot:
         """Whether a hook, or a method set on an instance, changes what calling a part does."""
         if not any(self._hooks.read(states)):
             return False
-        return any(states[at].get(name) and not _is_restated(parts[at], name) for at, name in self._places)
+        code = self.kind.code
+        return any(states[at].get(name) and not _is_restated(parts[at], name, code) for at, name in self._places)
 
 
 class Inspector:
