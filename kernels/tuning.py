@@ -116,11 +116,13 @@ class Tuning(NamedTuple):
 
 
 DEFAULT = Tuning()
+_SMALL_TILES = Tiles(Tile(16, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1))
 RDNA2 = Tuning(
     "rdna2",
     matrix_units=False,
     int8=Tiles(Tile(16, 32, 32, 2), Tile(64, 64, 32, 4), Tile(64, 64, 32, 4)),
-    packed=Tiles(Tile(16, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1), Tile(32, 32, 32, 4, 1)),
+    packed=_SMALL_TILES,
+    two_parts=_SMALL_TILES,
     attention_in_parts=DEFAULT.attention,
     bf16_dot=False,
     torch_int_mm=False,
@@ -133,7 +135,9 @@ RDNA4 = Tuning(
     "rdna4",
     int8=Tiles(Tile(16, 32, 128, 2), Tile(64, 128, 64, 4), Tile(128, 128, 64, 8)),
     other_int8=(Tile(128, 128, 64, 4, since=(3, 6)), Tile(128, 256, 64, 8, since=(3, 6))),
-    packed=Tiles(Tile(16, 32, 64, 2, 1), Tile(64, 64, 32, 4, 1), Tile(128, 64, 32, 4, 1)),
+    # With one stage, every wave decodes the weight's tile again. With two, it is decoded once, into shared memory.
+    packed=Tiles(DEFAULT.packed.small, Tile(128, 64, 32, 8, 2), Tile(256, 64, 32, 8, 2)),
+    two_parts=Tiles(DEFAULT.packed.small, *[Tile(128, 64, 32, 8, 2)] * 2),
     attention=Tile(128, 32, 0, 8, 1, transposed=True),
     other_attention=(Tile(128, 32, 0, 8, 2, transposed=True, since=(3, 7)),),
     other_fp16_attention=(Tile(128, 64, 0, 8, 1, transposed=True, since=(3, 6)),),
@@ -168,6 +172,7 @@ NVIDIA = Tuning(
     int8=Tiles(Tile(16, 32, 512, 4, 3), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
     other_int8=(Tile(128, 128, 128, 8, 3),),
     packed=Tiles(Tile(16, 32, 256, 4, 4), Tile(128, 32, 128, 4, 3), Tile(128, 64, 64, 4, 3)),
+    two_parts=Tiles(Tile(16, 32, 128, 4, 3), *[Tile(64, 64, 64, 4, 3)] * 2),
     attention=Tile(64, 64, 0, 4, 3),
     attention_in_parts=Tile(64, 32, 64, 4, 2),
     conv=(
