@@ -38,7 +38,8 @@ from .kind import Inspector, Kind
 from .proof import Arguments, Effect, Probe, Proof, compare, flat, proving
 from .stand_ins import StandIn
 
-_PATCHES_OUTSIDE_BLOCKS = {"post_input", "double_block", "noise_refiner"}
+_OPTIONS = "transformer_options"
+_PATCHES_OUTSIDE_BLOCKS = {"post_input", "double_block", "single_block", "noise_refiner"}
 
 
 class Fusion(NamedTuple):
@@ -149,6 +150,8 @@ class Guard:
         self._fused = partial(fusion.fused, stock=self._stock) if "stock" in names else fusion.fused
         self._writes = "in_place" in names
         self._signature = inspect.Signature([p for p in parameters if p.name not in ("stock", "in_place")])
+        places = [name for name, p in self._signature.parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        self._options_at = places.index(_OPTIONS) if _OPTIONS in places else None
         self._inspector = Inspector(Entry(self.owner, fusion.method, self._stock), fusion.calls, fusion.vet)
         self._runs: WeakKeyDictionary[Scope, _Run] = WeakKeyDictionary()
         self.has_failed = False  # whether any block has not matched the stock one
@@ -221,7 +224,8 @@ class Guard:
         if not is_plain(x):
             raise Declined(f"its input is a {type(x).__name__}")
         overridden = False
-        if options := kwargs.get("transformer_options"):
+        by_place = self._options_at is not None and self._options_at < len(args)
+        if options := args[self._options_at] if by_place else kwargs.get(_OPTIONS):
             if patches := options.get("patches"):
                 _require_none_inside(patches)
             overridden = has_foreign_override(options)
@@ -260,7 +264,7 @@ class Guard:
         if proof.failure:
             raise Declined(proof.failure)
         # A block that is handed its attention function may be handed anyone's.
-        if not proof.same_attention_call and (overridden or "transformer_options" not in named):
+        if not proof.same_attention_call and (overridden or _OPTIONS not in named):
             raise Declined("the stock block calls attention in another way")
         if self.fusion.dry_run and not capturing and current_scope().withheld is None:
             work = partial(self._run_dry, block, x, call)

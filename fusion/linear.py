@@ -8,14 +8,14 @@ from typing import Any
 import comfy.ops
 from torch import Tensor
 
-from ..dispatch.decide import ours_leads
+from ..dispatch.decide import ours_leads, run
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
 from ..kernels.problems import Weight
 from ..patches.borrow import Borrowed, borrow, has_plain_forward
 from ..patches.context import no_fallback
 from ..patches.lora import bypass_terms
-from .steps import Input, ready_step, run_step
+from .steps import Input, ready_step, rms, run_step
 
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
 
@@ -58,7 +58,25 @@ def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor]
     return partial(run_step, gemm, codes=codes, row_scales=row_scales, **weight._asdict(), **epilogue)
 
 
+def may_overwrite(linear: Any) -> bool:
+    """Whether its result is ours. Another pack's layer may keep what it has returned, as a cache does."""
+    return has_plain_forward(linear)
+
+
+def _activated(hidden: Tensor, name: str, spent: bool) -> Input:
+    """As ComfyUI's `linear_input_act` takes them."""
+    x, other = hidden.chunk(2, -1) if name == "swiglu" else (hidden, None)
+    rows = Input(x, spent=spent, activation=name, other=other)
+    if hasattr(comfy.ops, "linear_input_act"):  # and so its comfy-kitchen has the argument
+        rows.foldable = {"x": hidden, "input_act": name}
+    return rows
+
+
 def _of_floats(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
+    if borrowed is not None and borrowed.int8_rows and rows.foldable and not borrowed.low_rank:
+        op, call = borrowed.call(rows.like)
+        if op.name == "int8_linear":  # the one that won activates as it quantizes, as in stock
+            return run(op, call | rows.foldable)
     if borrowed is not None:
         return borrowed.linear(rows.floats(strided=not borrowed.int8_rows))
     x = rows.floats()
@@ -81,6 +99,14 @@ def project_all(linears: Iterable[Any], rows: Input) -> list[Tensor]:
     results = [project(linear, rows) for linear in linears]
     rows.release()
     return results
+
+
+def project_normed(linear: Any, rows: Input, norm: Any, **ending: Any) -> Tensor:
+    """Then an RMS norm over the whole width, with any other fields of `Rows`. The result is the caller's own."""
+    y = project(linear, rows)
+    if rows.last_use:
+        rows.release()
+    return run_step("fused_rows", x=y, **rms(norm, y), **ending, in_place=may_overwrite(linear))
 
 
 def add_gated(
@@ -109,13 +135,13 @@ def add_gated(
             return finish()
         y = gemm() if gemm else _of_floats(linear, borrowed, rows)
     rows.release()
-    return run_step("fused_rows", x=y, **ending, in_place=out is None, out=out)
+    return run_step("fused_rows", x=y, **ending, in_place=out is None and may_overwrite(linear), out=out)
 
 
 def gelu(up: Any, rows: Input) -> Input:
     """An MLP's hidden rows. Nothing reads `rows` after this."""
     (hidden,) = project_all([up], rows)
-    return Input(hidden, spent=True, activation="gelu_tanh")
+    return _activated(hidden, "gelu_tanh", may_overwrite(up))
 
 
 def _halves(borrowed: Borrowed | None, outputs: int, rows: Input) -> tuple[Borrowed, Borrowed] | None:
@@ -128,7 +154,7 @@ def _halves(borrowed: Borrowed | None, outputs: int, rows: Input) -> tuple[Borro
     return (first, second) if first and second else None
 
 
-def _gated(hidden: Tensor, up: Any, borrowed: Borrowed | None, rows: Input, finite: bool) -> Input:
+def _gated(hidden: Tensor, up: Any, borrowed: Borrowed | None, rows: Input, finite: bool = False) -> Input:
     """These are a block's largest tensors, so `silu(hidden) * up(rows)` takes the place of `hidden`."""
     if gemm := _fused_gemm(borrowed, rows):
         gemm(gate=hidden, swiglu=True)
@@ -144,6 +170,9 @@ def _gated(hidden: Tensor, up: Any, borrowed: Borrowed | None, rows: Input, fini
 
 def swiglu(gate: Any, up: Any, rows: Input, finite: bool = False) -> Input:
     """`silu(gate(rows)) * up(rows)`, made `finite` as in `Rows`. Nothing reads `rows` after this."""
+    if not may_overwrite(gate):
+        hidden, other = project_all((gate, up), rows)
+        return Input(hidden, activation="swiglu", other=other, finite=finite)
     hidden = project(gate, rows)
     with _lent(up, rows) as borrowed:
         result = _gated(hidden, up, borrowed, rows, finite)
@@ -155,9 +184,8 @@ def packed_swiglu(gate_and_up: Any, rows: Input) -> Input:
     """The same, from one layer."""
     with _lent(gate_and_up, rows) as borrowed:
         if halves := _halves(borrowed, gate_and_up.out_features, rows):
-            result = _gated(_product(gate_and_up, halves[0], rows), gate_and_up, halves[1], rows, False)
+            result = _gated(_product(gate_and_up, halves[0], rows), gate_and_up, halves[1], rows)
         else:
-            gate, up = _product(gate_and_up, borrowed, rows).chunk(2, -1)
-            result = Input(gate, spent=True, activation="swiglu", other=up)
+            result = _activated(_product(gate_and_up, borrowed, rows), "swiglu", may_overwrite(gate_and_up))
     rows.release()
     return result

@@ -12,6 +12,7 @@ from ..internals.of_comfyui import DYNAMIC_HANDLES
 from ..internals.of_torch import CHILDREN, HOOKS, PARAMETERS, children_of, parameters_of
 from ..ops.sample import Sample
 from ..patches.borrow import borrow, is_plain_linear
+from ..patches.gguf import is_bare_norm
 from .kind import WEIGHT_PATCHES, is_foreign, is_linear
 
 Listener = Callable[[Tensor], None]
@@ -87,7 +88,7 @@ class StandIn(NamedTuple):
             keep = keep and is_plain_linear(part) and not isinstance(borrow(part, self.draw.normal(0)), str)
             return part if keep else _Linear(part, self.draw, listener)
         if foreign:
-            return _LayerNorm(part, listener)
+            return part if self.real and is_bare_norm(part) else _LayerNorm(part, listener)
         children = {name: self.of(child, f"{path}.{name}") for name, child in children_of(part).items()}
         if keep and children == children_of(part):
             return part

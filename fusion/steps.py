@@ -18,6 +18,7 @@ from ..kernels.problems import FLOATS
 from ..patches.attention import attend_as_stock, by_head
 from ..patches.borrow import Parameters
 from ..patches.context import no_fallback
+from ..patches.gguf import is_bare_norm
 from ..patches.origin import has_stock_forward
 from .proof import proving
 
@@ -52,13 +53,14 @@ class Input:
         self.like, self.count = x.new_empty(0), x.shape[:-1].numel()
         self._steps, self._room, self._spent = {"x": x, **steps}, room, spent
         self._made: dict[int | None, Any] = {} if steps else {None: x}
+        self.foldable: Steps = {}  # the same rows, as arguments of comfy-kitchen's `int8_linear`
         self.last_use = False  # lets go of the sources before the GEMM needs its memory
 
     def _make(self, key: int | None, **output: int) -> Any:
         if key not in self._made:
             self._made[key] = run_step("fused_rows", **self._steps, **output)
         if self.last_use:
-            self._steps, self._room = {}, None
+            self._steps, self._room, self.foldable = {}, None, {}
         return self._made[key]
 
     def floats(self, strided: bool = False) -> Tensor:
@@ -77,7 +79,7 @@ class Input:
 
     def release(self) -> None:
         """After its last reader, whoever still refers to it."""
-        self._steps, self._room, self._made = {}, None, {}
+        self._steps, self._room, self._made, self.foldable = {}, None, {}, {}
 
 
 def by_runs(runs: Iterable[tuple[int, int | None, Any]], x: Tensor) -> Steps:
@@ -138,20 +140,15 @@ def rms(norm: Any, x: Tensor) -> Steps:
 
 
 def layer_normed(norm: Any, x: Tensor, call_foreign: bool = True, **modulation: Any) -> Input:
-    """A layer norm has either weights of its own or a `modulation`. Another pack's, as ComfyUI-GGUF's is, is called."""
+    """A layer norm has either weights of its own or a `modulation`. Another pack's is called, unless we know it."""
     if not isinstance(norm, nn.LayerNorm) or (modulation and norm.weight is not None):
         raise Declined("a norm that is not a bare layer norm")
-    if call_foreign and not has_stock_forward(type(norm)):
+    if call_foreign and not (has_stock_forward(type(norm)) or is_bare_norm(norm)):
         with no_fallback():
             return Input(norm(x), **modulation)
     if norm.weight is not None:
         modulation = dict(zip(("gain", "shift"), _affine(norm, x), strict=True))
     return Input(x, norm="layer", eps=norm.eps, **modulation)
-
-
-def norm_(norm: Any, x: Tensor) -> Tensor:
-    """An RMS norm over the whole width of a new projection, in its place."""
-    return run_step("fused_rows", x=x, **rms(norm, x), in_place=True)
 
 
 def rope_(freqs: Tensor, channels: int, *projections: Tensor, **options: Any) -> None:

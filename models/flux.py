@@ -7,12 +7,11 @@ from comfy.ldm.flux import layers, math
 from torch import Tensor, nn
 
 from ..fusion.guard import Fusion
-from ..fusion.linear import add_gated, project
+from ..fusion.linear import add_gated, may_overwrite, project
 from ..fusion.proof import Probe
 from ..fusion.steps import Heads, Input, Steps, by_runs, eps_of, gain_of, layer_normed
 from ..kernels.plan import Declined
 from ..patches.attention import attend
-from ..patches.borrow import is_plain_linear
 from . import Model
 
 
@@ -121,8 +120,8 @@ def _single_block(
     heads = _heads(block, x, x.shape[1], pe)
     _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])
     mixed = attend(math.optimized_attention, heads.qkv, options, block, attn_mask)
-    # Attention's result takes v's place. Another pack's layer may keep what it has returned.
-    spare = block.hidden_size if is_plain_linear(block.linear1) else 0
+    # Attention's result takes v's place.
+    spare = block.hidden_size if may_overwrite(block.linear1) else 0
     rows = _activated(block.mlp_act, projected[..., 3 * block.hidden_size - spare :], mixed, spare)
     del projected, mixed
     return _finite(add_gated(block.linear2, rows, x, modulation.gate, out=x if in_place else None, **by))

@@ -9,9 +9,9 @@ from comfy.ldm.modules import attention as host
 from torch import Tensor
 
 from ..fusion.guard import Fusion
-from ..fusion.linear import add_gated, gelu, project
+from ..fusion.linear import add_gated, gelu, project, project_normed
 from ..fusion.proof import Probe
-from ..fusion.steps import Input, Steps, attention, by_frame, norm_, rope_
+from ..fusion.steps import Input, Steps, attention, by_frame, rope_
 from ..kernels.plan import Declined
 from . import Model
 
@@ -71,22 +71,21 @@ class _Stream:
         self, attn: Any, rows: Input, context: Input | None = None, mask: Any = None, pe: Any = None, k_pe: Any = None
     ) -> Input:
         source = context or rows
-        qkv = [project(attn.to_q, rows), project(attn.to_k, source), project(attn.to_v, source)]
+        qkv = [project_normed(attn.to_q, rows, attn.q_norm), project_normed(attn.to_k, source, attn.k_norm)]
+        qkv.append(project(attn.to_v, source))
         gates: Steps = {}
         if attn.to_gate_logits is not None:
             gates = {"activation": "by_head", "other": 2 * project(attn.to_gate_logits, rows).sigmoid()}
         rows.release()
         source.release()
         if context is None and self._options.get("stg_skip_self_attn"):
-            return Input(qkv[2], spent=True, **gates)
-        norm_(attn.q_norm, qkv[0])
-        norm_(attn.k_norm, qkv[1])
+            return Input(qkv[2], **gates)
         if k_pe is not None:
             _rope(pe, qkv[0])
             _rope(k_pe, qkv[1])
         elif pe is not None:
             _rope(pe, *qkv[:2])
-        return Input(_attend(attn, qkv, mask, self._options), spent=bool(gates), **gates)
+        return Input(_attend(attn, qkv, mask, self._options), **gates)
 
     def add(
         self, linear: Any, rows: Input, modulation: _Modulation | None = None, at: int = 0, out: Any = None

@@ -91,5 +91,4 @@ BLOCK = Fusion(
     "qwen_image_block", f"{_HOST}:QwenImageTransformerBlock", _block, _probe, ("fused_rows", "fused_rope", "attention"),
     streams=("hidden_states",), calls=(torch.nn.LayerNorm,),
 )  # fmt: skip
-_RELATIVES = (("Qwen-Image 2.1", "comfy.ldm.qwen_image21.model:QwenImage21TransformerBlock"),)
-MODEL = Model("Qwen-Image", (f"{_HOST}:QwenImageTransformer2DModel",), (BLOCK,), relatives=_RELATIVES)
+MODEL = Model("Qwen-Image", (f"{_HOST}:QwenImageTransformer2DModel",), (BLOCK,))

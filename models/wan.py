@@ -10,18 +10,14 @@ import torch
 from torch import Tensor
 
 from ..fusion.guard import Fusion
-from ..fusion.linear import add_gated, gelu, project, project_all
+from ..fusion.linear import add_gated, gelu, project, project_normed
 from ..fusion.proof import Probe
-from ..fusion.steps import Input, attention, by_frame, is_dry_run, layer_normed, norm_, rope_
+from ..fusion.steps import Input, attention, by_frame, is_dry_run, layer_normed, rope_
 from ..kernels.plan import Declined
 from . import Model, where_present
 
 Options = dict[str, Any] | None
 _HOST, _CAUSAL, _ANIMATE = (f"comfy.ldm.wan.{file}" for file in ("model", "ar_model", "model_animate2"))
-
-
-def _normed(linear: Any, norm: Any, rows: Input) -> Tensor:
-    return norm_(norm, project(linear, rows))
 
 
 class _Stream:
@@ -45,9 +41,9 @@ class _Stream:
         attn, (shift, scale) = self._block.self_attn, self._e[:2]
         # The first block's input is transposed. One copy for both uses would be alive at attention's peak.
         rows = layer_normed(self._block.norm1, self.x.contiguous(), scale=scale, shift=shift, **self._by)
-        q, k, v = project_all((attn.q, attn.k, attn.v), rows)
-        rope_(freqs, attn.head_dim, norm_(attn.norm_q, q), norm_(attn.norm_k, k))
-        return [q, k, v]
+        qkv = [project_normed(attn.q, rows, attn.norm_q), *_keys_and_values(attn, rows)]
+        rope_(freqs, attn.head_dim, *qkv[:2])
+        return qkv
 
     def add_self(self, mixed: Input) -> None:
         self.x = add_gated(self._block.self_attn.o, mixed, self.x.contiguous(), self._e[2], **self._by)
@@ -56,7 +52,7 @@ class _Stream:
         self.add_self(Input(self.attend(self._block.self_attn, self.qkv(freqs))))
 
     def query(self, attn: Any, norm: Any) -> Tensor:
-        return _normed(attn.q, attn.norm_q, layer_normed(norm, self.x))
+        return project_normed(attn.q, layer_normed(norm, self.x), attn.norm_q)
 
     def add_cross(self, attn: Any, mixed: Input) -> None:
         self.x = add_gated(attn.o, mixed, self.x, out=self.x)
@@ -66,11 +62,11 @@ class _Stream:
         q, image = self.query(attn, self._block.norm3), {}
         if hasattr(attn, "k_img"):
             rows, context = Input(context[:, :image_tokens]), context[:, image_tokens:]
-            of_image = [q, _normed(attn.k_img, attn.norm_k_img, rows), project(attn.v_img, rows)]
+            of_image = [q, project_normed(attn.k_img, rows, attn.norm_k_img), project(attn.v_img, rows)]
             image["residual"] = self.attend(attn, of_image, low_precision_attention=False)
-        qkv = [q, *_keys_and_values(attn, context)]
+        qkv = [q, *_keys_and_values(attn, Input(context))]
         del q
-        self.add_cross(attn, Input(self.attend(attn, qkv), spent=bool(image), **image))
+        self.add_cross(attn, Input(self.attend(attn, qkv), **image))
 
     def finish(self) -> Tensor:
         (up, _, down), (shift, scale, gate), x = self._block.ffn, self._e[3:], self.x
@@ -78,9 +74,8 @@ class _Stream:
         return add_gated(down, hidden, x, gate, out=x, **self._by)
 
 
-def _keys_and_values(attn: Any, context: Tensor) -> tuple[Tensor, Tensor]:
-    rows = Input(context)
-    return _normed(attn.k, attn.norm_k, rows), project(attn.v, rows)
+def _keys_and_values(attn: Any, rows: Input) -> tuple[Tensor, Tensor]:
+    return project_normed(attn.k, rows, attn.norm_k), project(attn.v, rows)
 
 
 def _block(
@@ -105,7 +100,7 @@ def _block(
 def _listen(stream: _Stream, wrapper: Any, audio: Tensor) -> None:
     """In HuMo, each frame attends to its own 16 tokens of audio."""
     attn = wrapper.audio_cross_attn
-    qkv = [stream.query(attn, wrapper.norm1_audio), *_keys_and_values(attn, audio)]
+    qkv = [stream.query(attn, wrapper.norm1_audio), *_keys_and_values(attn, Input(audio))]
     frames = audio.shape[:-1].numel() // 16
     qkv = [x.reshape(frames, -1, attn.num_heads, attn.head_dim).transpose(1, 2) for x in qkv]
     mixed = stream.attend(attn, qkv, skip_reshape=True, skip_output_reshape=True)
@@ -138,7 +133,7 @@ def _causal_block(
     else:
         stream.cross_attention(context, context_img_len)
         if crossattn_cache is not None:
-            kept = dict(zip(("k", "v", "is_init"), (*_keys_and_values(attn, context), True), strict=True))
+            kept = dict(zip(("k", "v", "is_init"), (*_keys_and_values(attn, Input(context)), True), strict=True))
     result = stream.finish()
     if kv_cache is not None and not is_dry_run():
         kv_cache["end"] = end

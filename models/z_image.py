@@ -7,9 +7,9 @@ from comfy.ldm.lumina import model
 from torch import Tensor
 
 from ..fusion.guard import Fusion
-from ..fusion.linear import project, project_all, swiglu
+from ..fusion.linear import project, project_all, project_normed, swiglu
 from ..fusion.proof import Probe
-from ..fusion.steps import Heads, Input, Steps, attention, eps_of, gain_of, rms, run_step
+from ..fusion.steps import Heads, Input, Steps, attention, eps_of, gain_of, rms
 from . import Model
 
 
@@ -47,8 +47,7 @@ def _attention(attn: Any, rows: Input, mask: Any, freqs: Tensor, options: dict[s
 
 def _add_normed(linear: Any, rows: Input, norm: Any, x: Tensor, finite: bool, gate: Steps) -> Tensor:
     rows.last_use = True
-    (y,) = project_all([linear], rows)
-    return run_step("fused_rows", x=y, finite=finite, **rms(norm, x), **gate, residual=x, in_place=True)
+    return project_normed(linear, rows, norm, finite=finite, **gate, residual=x)
 
 
 def _block(

@@ -87,6 +87,26 @@ def _is_understood(layer: Any, format: Format) -> bool:
     return found[key]
 
 
+def is_bare_norm(layer: Any) -> bool:
+    """Whether it is that pack's layer norm with no weight, for which it calls ComfyUI's own."""
+    kind = type(layer)
+    if not (hasattr(kind, _ITS_GEMM) and isinstance(layer, torch.nn.LayerNorm) and layer.weight is None):
+        return False
+    code = [getattr(kind, name, None) for name in (*_METHODS, "is_ggml_quantized")]
+    if kind not in _findings or _findings[kind][0] != code:
+        _findings[kind] = code, {"bare": _is_one_packs(code) and _norms_as_we_do(layer)}
+    return _findings[kind][1]["bare"] and is_stock(kind.forward) and vars(layer).keys().isdisjoint(_METHODS)
+
+
+def _norms_as_we_do(layer: Any) -> bool:
+    input = Sample("cpu", torch.float32).normal(2, *layer.normalized_shape) + 1
+    try:
+        ours = torch.nn.functional.layer_norm(input, layer.normalized_shape, eps=layer.eps)
+        return torch.allclose(layer.forward_comfy_cast_weights(input), ours)
+    except Exception:  # another's code may raise anything
+        return False
+
+
 def stored(layer: Any, dtype: torch.dtype) -> Stored | str:
     """The layer for an input of this type, or why it stays with its own pack."""
     tensor, bias, format = layer.weight, layer.bias, format_of(layer)

@@ -29,7 +29,7 @@ _VAE_OPS = ("conv", "image_norm", "vae_attention")
 _ENCODER_OPS = ("fp8_linear", "bf16_weight_linear", "fp16_weight_linear")
 _USUAL_OPS = (
     "attention", "apply_rope", "fused_rows", "fused_rope", "int8_linear", "fused_int8_product", "fp8_linear",
-    "apply_rope1", "rms_rope", "adaln", "rms_adaln", "quantize_per_tensor_fp8",
+    "fused_rope_", "apply_rope1", "rms_rope", "adaln", "rms_adaln", "quantize_per_tensor_fp8",
 )  # fmt: skip
 _USUAL_MERGES = (
     "dequantize_per_tensor_fp8", "stochastic_rounding_fp8", "dequantize_int8_convrot_weight_dtype",
@@ -47,7 +47,7 @@ def _tasks(gpu: Gpu, names: Iterable[str], dtype: torch.dtype | None, setting: S
 
 @cache
 def _ops_named_by(kind: type) -> frozenset[str]:
-    """The rope and norm ops that a class's methods mention, or the functions of ComfyUI's that those mention."""
+    """The rope, norm and row ops that a class's methods mention, or the functions of ComfyUI's that those mention."""
     found: set[str] = set()
     seen: set[FunctionType] = set()
     pending = [member for base in kind.__mro__ for member in vars(base).values()]
@@ -61,7 +61,8 @@ def _ops_named_by(kind: type) -> frozenset[str]:
             names = names_in(function.__code__)
             found |= names
             pending += map(function.__globals__.get, names)
-    return frozenset(name for name in found & OPS.keys() if OPS[name].family in ("rope", "adaln"))
+    named = (name for name in found & OPS.keys() if OPS[name].family in ("rope", "adaln"))
+    return frozenset((*named, *["fused_rows"] * ("linear_input_act" in found)))
 
 
 def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
@@ -79,7 +80,7 @@ def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
         names, dtype = {"conv", *fused}, convolutions[0].weight.dtype
     else:
         return []
-    names.update(*(linear_ops(layer, dtype, bool(fused)) for layer in layers.values()))
+    names.update(*(linear_ops(layer, dtype, bool(fused) or "fused_rows" in names) for layer in layers.values()))
     patched = (layers.get(key.rpartition(".")[0]) for key in patcher.patches if isinstance(key, str))
     merges = set().union(*map(merge_ops, patched))
     # The older loader merges in a dtype of its own while it loads. Layers that are not resident merge as they run.

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from fusing import OFF, OURS, difference, paths
+from fusing import OFF, OURS, call, difference, paths
 from torch.utils._pytree import tree_leaves
 
-from comfyui_amd_kernels.dispatch.scope import Scope
+from comfyui_amd_kernels.dispatch.decide import run as run_op
+from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -156,9 +157,9 @@ def test_wans_other_blocks(families, device, compiled_ahead, kind):
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name][0] != FLUX])
-def test_foreign_code_is_called_as_stock_calls_it(families, no_launches, name):
-    """An attention override, and layers like ComfyUI-GGUF's. The comparison has checked the values that they get."""
-    model, calls = families.model(name).clone(), []
+def test_foreign_code_is_called_as_stock_calls_it(families, name):
+    """An attention override, and layers that keep their results. The comparison checks the values that they get."""
+    model, calls, kept = families.model(name).clone(), [], []
 
     def override(host, q, k, v, *args, **kwargs):
         calls.append(repr([q.shape, k.shape, len(args), sorted(kwargs)]))
@@ -166,14 +167,45 @@ def test_foreign_code_is_called_as_stock_calls_it(families, no_launches, name):
 
     def counted(self, x):
         calls.append(repr([self.path, x.shape]))
-        return super(type(self), self).forward_comfy_cast_weights(x)
+        result = super(type(self), self).forward_comfy_cast_weights(x)
+        kept.append((result, result.clone()))
+        return result
 
     for path, layer in model.model.named_modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.LayerNorm):
             members = {"comfy_cast_weights": True, "forward_comfy_cast_weights": counted, "path": path}
             layer.__class__ = type("Theirs", (type(layer),), members)
     model.model_options["transformer_options"]["optimized_attention_override"] = override
-    served = run(families, name, model, OURS)[1]
-    ours, calls[:] = sorted(calls), []
-    run(families, name, model, OFF)
-    assert paths(served) == (FAMILIES[name][0], set()) and ours == sorted(calls)
+
+    def observed(setting):
+        calls[:], kept[:] = [], []
+        served = run(families, name, model, setting)[1]
+        return sorted(calls), sum(not torch.equal(*pair) for pair in kept), served
+
+    (ours, overwritten, served), (stock, overwritten_by_stock, _) = observed(OURS), observed(OFF)
+    assert paths(served) == (FAMILIES[name][0], set()) and ours == stock and overwritten <= overwritten_by_stock
+
+
+@pytest.mark.parametrize(("name", "activation"), [("wan-5b", "gelu_tanh"), ("minimax-h3", "swiglu")])
+def test_another_int8_kernel_still_gets_the_activation_to_fold(families, monkeypatch, name, activation):
+    model, folded = families.model(name, "int8"), []
+    setting = Setting(kernel="triton", overrides={"linear": "eager"})
+    monkeypatch.setattr(
+        "comfyui_amd_kernels.fusion.linear.run", lambda op, call: folded.append(call["input_act"]) or run_op(op, call)
+    )
+    ours, served = run(families, name, model, setting)
+    assert paths(served) == (FAMILIES[name][0], set()) and folded == [activation]
+    assert difference(ours, run(families, name, model, OFF)[0]) < 0.03
+
+
+@pytest.mark.parametrize("forked", [False, True])
+def test_ggufs_bare_layer_norms_are_fused_unless_they_differ(
+    families, gguf_pack, device, monkeypatch, launches, forked
+):
+    _, block, arguments = families.wan_calls(device)["image to video"]
+    kind = block.norm1.__class__ = block.norm2.__class__ = gguf_pack.ops.GGMLOps.LayerNorm
+    if forked:
+        monkeypatch.setattr(kind, "forward_comfy_cast_weights", lambda self, x: -x, raising=False)
+    ours, served = call(block, OURS, arguments)
+    assert paths(served) == ({"wan_block"}, set()) and difference(ours, call(block, OFF, arguments)[0]) < 1e-4
+    assert [dict(launch.variant[3]).get("NORM") for launch in launches].count("layer") == (2 if forked else 6)

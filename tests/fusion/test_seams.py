@@ -3,7 +3,7 @@
 import comfy_kitchen
 import pytest
 import torch
-from fusing import OFF, OURS, difference
+from fusing import OFF, OURS, difference, paths
 from host.helpers import written_in
 from torch.nn import functional
 
@@ -93,3 +93,26 @@ def test_the_norms_and_rope_of_qwen_image_2_1_and_flux3_are_ours(device, launche
         (ours, served), (stock, _) = (under(setting, *call) for setting in (OURS, OFF))
         assert list(served) == [(call[0].__name__, "triton")] and len(launches) == count
         assert difference(torch.stack(list(ours)), torch.stack(list(stock))) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("prefix", "packed", "dtype"), [(3, True, torch.float32), (0, True, torch.float16), (7, False, torch.float32)]
+)
+def test_qwen_image_2_1s_block(families, device, monkeypatch, compiled_ahead, prefix, packed, dtype):
+    """Its attention function may fill a cache, so the dry run and the comparison must not call it."""
+    from host import newer
+
+    from comfyui_amd_kernels.fusion.guard import Guard
+    from comfyui_amd_kernels.models.qwen_image21 import BLOCK
+    from comfyui_amd_kernels.patches.undo import Patches
+
+    kind, calls = newer.qwen_image21(monkeypatch), []
+    block, arguments = families.qwen_image21_call(kind, device, dtype, prefix, fused_mlp=packed)
+    x, mod, pe, attend, *rest = arguments()
+    with Patches() as patches:
+        Guard(BLOCK).install(patches)
+        ours, served = under(OURS, block, x, mod, pe, lambda *a, **k: calls.append(1) or attend(*a, **k), *rest)
+        patched = under(OURS, block, *arguments({"patches": {"attn1_patch": [print]}}))[1]
+    assert paths(served) == ({"qwen_image21_block"}, set()) and ours is x and calls == [1] and compiled_ahead
+    assert "attn1_patch" in patched["qwen_image21_block", "stock"]
+    assert difference(ours, under(OFF, block, *arguments())[0]) < (1e-4 if dtype == torch.float32 else 5e-3)

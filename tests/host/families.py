@@ -131,3 +131,19 @@ def wan_calls(device, dtype=torch.float32):
         calls["pose"] = "wan_pose_block", block.forward_pose, arguments(context_img_len=2)
         calls["animated"] = "wan_animated_block", block.forward_gen, arguments(buffers=buffers, **poses)
     return calls
+
+
+def qwen_image21_call(kind, device, dtype=torch.float32, prefix=3, **sizes):
+    """A tiny block of this class, and a maker of its arguments. The first `prefix` tokens have a modulation apart."""
+    from comfy.ldm.flux.layers import EmbedND
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    def attend(q, k, v, heads, preferred_attention):
+        return attention_pytorch(*(x.take().flatten(2) for x in (q, k, v)), heads)
+
+    torch.manual_seed(0)
+    block = _randomised(kind(64, 2, 32, operations=comfy.ops.disable_weight_init, **sizes), device, dtype)
+    x, rows = (torch.randn(shape).to(device, dtype) for shape in ((2, 7, 64), (4, 3, 1, 64)))
+    mod = (*((each[-1:], each[:-1]) for each in rows), x.new_zeros(1, 1, 64))
+    pe = EmbedND(32, 100, [32])(torch.arange(7.0, device=device)[None, :, None]).transpose(1, 2)
+    return block, lambda options=None: (x.clone(), mod, pe, attend, prefix, options or {})

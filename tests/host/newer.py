@@ -3,6 +3,9 @@
 They are our own few lines, with the newer calling conventions and side effects. Import this after ComfyUI.
 """
 
+import sys
+from types import ModuleType
+
 import comfy.ops
 import comfy_kitchen
 import torch
@@ -143,3 +146,55 @@ def wan_vae(monkeypatch, strip_elements):
     _put(monkeypatch, wan, wan.CausalConv3d, forward=listless)
     _put(monkeypatch, wan, wan.ResidualBlock, forward=accumulating)
     _put(monkeypatch, wan, wan.Resample, forward=in_strips)
+
+
+def qwen_image21(monkeypatch):
+    """Qwen-Image 2.1's block, with its names and its calls. Gives its class."""
+
+    def attend(self, x, pe, attn_fn):
+        q, k, v = (layer(x).unflatten(-1, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v))
+        q, k = comfy_kitchen.rms_rope(q, k, pe, self.norm_q.weight, self.norm_k.weight, self.norm_q.eps)
+        boxes = map(attention.AttentionTensorContainer, (q, k, v))
+        return self.to_out[0](attn_fn(*boxes, self.heads, preferred_attention=self.comfy_attention))
+
+    def feed(self, x):
+        if self.fused:
+            return comfy.ops.linear_input_act(self.out, self.gate_up(x), "swiglu")
+        return self.out(functional.silu(self.gate_layer(x)) * self.proj(x))
+
+    def forward(self, x, mod, pe, attn_fn, prefix_len, transformer_options=None):
+        runs = slice(prefix_len), slice(prefix_len, None)
+        branches = (self.img_norm1, lambda h: self.attn(h, pe, attn_fn)), (self.img_norm2, self.img_mlp)
+        for (norm, branch), scales, gates in zip(branches, mod[0:4:2], mod[1:4:2], strict=True):
+            normed = functional.layer_norm(x, x.shape[-1:], eps=norm.eps)
+            y = branch(torch.cat([normed[:, run] * (1 + scale) for run, scale in zip(runs, scales, strict=True)], 1))
+            for run, gate in zip(runs, gates, strict=True):
+                x[:, run].addcmul_(y[:, run], gate)
+        return x.clamp_(-65504, 65504) if x.dtype == torch.float16 else x
+
+    def module(name, function=None):
+        return type(name, (torch.nn.Module,), {"forward": written_in(flux, function)} if function else {})
+
+    def initialise(self, width, heads, channels, operations, fused_mlp=True):
+        def linear(inputs=width, outputs=width):
+            return operations.Linear(inputs, outputs, bias=False)
+
+        torch.nn.Module.__init__(self)
+        self.img_norm1, self.img_norm2 = (operations.LayerNorm(width, 1e-6, False) for _ in range(2))
+        attn, mlp = self.attn, self.img_mlp = module("Attention", attend)(), module("FeedForward", feed)()
+        attn.heads, attn.comfy_attention, attn.to_out = (
+            heads,
+            module("ComfyAttention")(),
+            torch.nn.ModuleList([linear()]),
+        )
+        attn.to_q, attn.to_k, attn.to_v = (linear() for _ in "qkv")
+        attn.norm_q, attn.norm_k = (operations.RMSNorm(channels, 1e-6) for _ in "qk")
+        mlp.fused, mlp.out = fused_mlp, linear(3 * width)
+        for name in ("gate_up",) if fused_mlp else ("gate_layer", "proj"):
+            setattr(mlp, name, linear(width, 3 * width * (1 + fused_mlp)))
+
+    file = ModuleType("comfy.ldm.qwen_image21.model")
+    kind = file.QwenImage21TransformerBlock = module("QwenImage21TransformerBlock", forward)
+    kind.__init__ = initialise
+    monkeypatch.setitem(sys.modules, file.__name__, file)
+    return kind

@@ -44,6 +44,17 @@ def of_family(name, tiny, device):
     return binding.scope.served | scope.served
 
 
+def of_qwen_image21(tiny, device):
+    from comfy.ldm.qwen_image21.model import QwenImage21TransformerBlock
+
+    from . import families
+
+    block, arguments = families.qwen_image21_call(QwenImage21TransformerBlock, device)
+    with Scope(Setting(kernel="triton")).active() as scope:
+        block(*arguments())
+    return scope.served
+
+
 def generated(tiny, device):
     clip, binding = bound(tiny.clip("fp8"), **FUSED)
     generate(clip)
@@ -80,11 +91,14 @@ RUNS = {
         name.replace("-", "_"): (partial(of_family, name), {"attention", "fp8_linear"})
         for name in ("ltx", "minimax-h3", "qwen-image", "wan", "z-image")
     },
+    "qwen_image21": (of_qwen_image21, {"fused_rows"}),
     "qwen3": (generated, {"fp8_linear"}),
     "kl_vae": (partial(coded, "flux", 32), {"conv", "vae_attention"}),
     "wan_vae": (partial(coded, "krea2", 8), {"conv", "vae_attention"}),
     "unet": (denoised, {"conv"}),
 }
+# Where a block is newer than the oldest ComfyUI that we support: a model that came with it.
+SINCE = {"ltx": "MiniMaxH3", "minimax_h3": "MiniMaxH3", "qwen_image21": "QwenImage21"}
 
 
 def test_no_name_patch_or_model_is_left_out():
@@ -98,7 +112,7 @@ def test_every_block_is_fused(comfyui, tiny, device, no_launches, file):
     run, ops = RUNS[file]
     blocks = {fusion.name for fusion in importlib.import_module(f"{models.__name__}.{file}").MODEL.fusions}
     if not blocks:
-        assert file in ("ltx", "minimax_h3") and not hasattr(comfyui.supported_models, "MiniMaxH3")  # as in 0.28
+        assert not any(name.startswith(SINCE[file]) for name in vars(comfyui.supported_models))
         return
     served = run(tiny, device)
     assert {key: why for key, why in served.items() if key[1] in ("stock", "unfused", "registry")} == {}
