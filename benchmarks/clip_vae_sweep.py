@@ -46,8 +46,7 @@ def text_rows() -> Iterator[dict[str, Any]]:
 
 
 def vae_rows(name: str) -> Iterator[dict[str, Any]]:
-    from ..patches.conv.vae import bind_vae
-    from ..patches.runs import Binding
+    from ..patches.runs import Binding, bind_copy
     from ..testbed import vae_models
 
     def code(way: str, x: torch.Tensor, vae: Any) -> torch.Tensor:
@@ -59,7 +58,7 @@ def vae_rows(name: str) -> Iterator[dict[str, Any]]:
     for batch, height, width in PICTURES:
         picture, job = torch.rand(batch, height, width, 3, device=device), f"width {width}, height {height}"
         for way, x in (("encode", picture), ("decode", vae.encode(picture))):
-            bound = bind_vae(vae, Binding(Setting()))
+            bound = bind_copy(vae, Binding(Setting()))
             yield _compare(f"{name} VAE {way}", f"{job}, batch {batch}", partial(code, way, x), bound, vae)
 
 

@@ -76,14 +76,13 @@ def growth(name: str, vae: Any, sample: Sample) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    from ..patches.conv.vae import bind_vae
-    from ..patches.runs import Binding
+    from ..patches.runs import Binding, bind_copy
     from ..testbed import models, vae_models
 
     device = torch.device("cuda", torch.cuda.current_device())
     sample = Sample(device, torch.float16)
     for name in ("krea2", "flux"):
-        vae = bind_vae(vae_models.vae(name, device), Binding(Setting()))  # each call is a run of its own
+        vae = bind_copy(vae_models.vae(name, device), Binding(Setting()))  # each call is a run of its own
         yield compare(f"{name} decode", partial(vae.decode, _latent(sample, vae, 1024, 1024)))
         yield compare(f"{name} encode", partial(vae.encode, sample.near(0.5, 1, 1024, 1024, 3)))
         if name == "krea2":

@@ -24,20 +24,22 @@ from ..ops.op import Op
 from ..ops.sample import Sample
 from ..patches.borrow import Parameters
 from ..patches.context import holding
-from ..patches.conv.layers import WITH_MIOPEN, any_layout, channels_last_after, convolve, stays_with_miopen
+from ..patches.conv.calls import any_layout, channels_last_after
+from ..patches.conv.layers import convolve
 from .guard import Fusion, NotWanted
 from .kind import is_linear
 from .proof import Probe
 from .stand_ins import shallow_copy
 
 BLOCK_OPS = (CONV.name, IMAGE_NORM.name)
+HALVING: dict[str, Any] = {"padding": ((0, 1), (0, 1)), "padding_mode": "zeros"}  # before a stride of 2
 DRY_FRAMES = 9  # of a video: enough for its first chunk and a later one
 
 _LAYERS = {nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.SiLU, nn.Dropout, nn.Upsample, nn.ZeroPad2d}
 _LAYERS |= {
     getattr(ops, name)
     for ops in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-    for name in ("Conv2d", "GroupNorm")
+    for name in ("Conv2d", "Conv3d", "GroupNorm", "LayerNorm")
 }
 
 
@@ -58,18 +60,14 @@ def runs_on_ours(op: Op, x: Tensor) -> bool:
 
 def require_our_convolution(block: Any, x: Tensor) -> None:
     """Channels-last would only slow torch's down."""
-    if stays_with_miopen(x):
-        raise NotWanted(WITH_MIOPEN)
     if not runs_on_ours(CONV, x):
         raise NotWanted("our convolution is not the one that runs on this card")
 
 
 def _vet(own: tuple[str, ...], part: Any) -> None:
-    kind, state = type(part), vars(part)
+    kind = type(part)
     if not (kind in _LAYERS or is_linear(part) or f"{kind.__module__}:{kind.__name__}" in own):
         raise NotWanted(f"we do not know its {kind.__name__}")
-    if "padding_mode" in state and (state["padding_mode"] != "zeros" or isinstance(state["padding"], str)):
-        raise NotWanted("a convolution has unusual padding, as for seamless tiling")
 
 
 def fusions_among(*own: str) -> Callable[..., Fusion]:
@@ -83,20 +81,60 @@ def in_known_model(*args: Any, **kwargs: Any) -> bool:
     return any_layout.get()
 
 
+def is_image(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return x.ndim == 4
+
+
 def probe_pixels(probe: Probe, x: Tensor, **_: Any) -> None:
     probe.call(x=probe.pixels(x, *[2] * (x.ndim - 4)))
 
 
-def group_norm(layer: Any, x: Tensor, silu: bool = False) -> Tensor:
+def group_norm(layer: Any, x: Tensor, **options: Any) -> Tensor:
+    """`options` are `silu` and `out`."""
     with Parameters(layer, x) as (gain, bias):
         call = {"x": x, "kind": "group", "gain": gain, "bias": bias, "groups": layer.num_groups, "eps": layer.eps}
-        return run(IMAGE_NORM, call | {"silu": silu})
+        return run(IMAGE_NORM, call | options)
 
 
-def join(conv: Any, h: Tensor, shortcut: Any, x: Tensor) -> Tensor:
+def rms_norm(layer: Any, x: Tensor, **options: Any) -> Tensor:
+    """Over the channels, as Wan's and Hunyuan's VAEs have it."""
+    if not vars(layer).get("channel_first", True) or layer.scale != x.shape[1] ** 0.5:
+        raise Declined("a norm has unusual settings")
+    gain, bias = layer.gamma.to(x), getattr(layer, "bias", None)
+    call = {"x": x, "kind": "rms", "gain": gain, "bias": None if bias is None else bias.to(x), "eps": 1e-12}
+    return run(IMAGE_NORM, call | options)
+
+
+def blank_like(x: Tensor, channels: int, *sizes: int) -> Tensor:
+    """With its channels last."""
+    return x.new_empty(len(x), *sizes, channels).movedim(-1, 1)
+
+
+def after_frames(norm: Callable[..., Tensor], x: Tensor, before: Tensor | int, after: int = 0) -> Tensor:
+    """`silu(norm(x))`, written straight into the video that a causal convolution reads.
+
+    `before` is the frames that precede it, or how often its first is repeated there. Its last is repeated `after`.
+    """
+    _, channels, frames, *size = x.shape
+    first = before if isinstance(before, int) else before.shape[2]
+    video = blank_like(x, channels, first + frames + after, *size)
+    own = norm(x, silu=True, out=video[:, :, first : first + frames])
+    if first:
+        video[:, :, :first] = own[:, :, :1] if isinstance(before, int) else before
+    if after:
+        video[:, :, -after:] = own[:, :, -1:]
+    return video
+
+
+def last_frames(video: Tensor, count: int) -> Tensor:
+    """For the next chunk. A view would keep all of this one in memory."""
+    return video if video.shape[2] <= count else video[:, :, -count:].clone()
+
+
+def join(conv: Any, h: Tensor, shortcut: Any, x: Tensor, **fused: Any) -> Tensor:
     """`conv(h) + shortcut(x)`, with both terms in the layout of the result."""
     last, plain = channels_last_after(x), shortcut is None or type(shortcut) is nn.Identity
-    return convolve(conv, h, last, residual=x if plain else convolve(shortcut, x, last))
+    return convolve(conv, h, last, residual=x if plain else convolve(shortcut, x, last), **fused)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -110,9 +148,22 @@ def attention_block(block: Any, x: Tensor, *, stock: Callable[..., Tensor]) -> T
     return stock(shallow_copy(block, optimized_attention=_attend), x)
 
 
-def whole_model(model: Any, x: Tensor, *, stock: Callable[..., Tensor]) -> Tensor:
+def in_any_layout(stock: Callable[..., Any], model: Any, x: Tensor, **others: Any) -> Any:
     """The host's own code, with the channels last throughout."""
     if x.ndim == 5 and current_scope().withheld is not None:
         x = x[:, :, :DRY_FRAMES]
     with holding(any_layout, True):
-        return stock(model, x).contiguous()
+        result = stock(model, x, **others)
+    return None if result is None else result.contiguous()
+
+
+def whole_encoder(model: Any, x: Tensor, *, stock: Callable[..., Tensor]) -> Tensor:
+    return in_any_layout(stock, model, x)
+
+
+def whole_decoder(model: Any, z: Tensor, *, stock: Callable[..., Tensor]) -> Tensor:
+    return in_any_layout(stock, model, z)
+
+
+def norm_alone(layer: Any, x: Tensor) -> Tensor:
+    return rms_norm(layer, x)

@@ -11,6 +11,7 @@ from .source import mentions
 
 APPLY_MODEL = "_apply_model"  # of `BaseModel`, inside every wrapper of a step
 INNER_FORWARD = "_forward"  # a quantized linear's GEMM, and a UNet block without its checkpointing
+FORWARD_CHUNK = "_forward_chunk"  # of LTX's VAE encoder: the first method whose input is on the GPU
 FULL_PRECISION = "_full_precision_mm"  # on a quantized linear that is dequantized for each call
 DYNAMIC_HANDLE = "_v"  # on a layer whose weight dynamic VRAM places
 DYNAMIC_HANDLES = (DYNAMIC_HANDLE, "_prefetch")

@@ -20,6 +20,7 @@ CONV_METHOD = "_conv_forward"
 children_of = attrgetter(CHILDREN)
 parameters_of = attrgetter(PARAMETERS)
 conv_method_of = attrgetter(CONV_METHOD)
+sides_of = attrgetter("_reversed_padding_repeated_twice")  # of a convolution, as `pad` takes them
 version_of = attrgetter("_version")  # of a tensor: it counts writes
 
 
@@ -70,9 +71,10 @@ def HOOK_TABLES() -> bool:
     return all(seen)
 
 
-@private("torch", "Conv2d._conv_forward", "convolutions run as in stock")
+@private("torch", "Conv2d._conv_forward and its padding", "convolutions run as in stock")
 def CONVOLUTIONS() -> bool:
-    return callable(conv_method_of(nn.Conv2d)) and callable(conv_method_of(nn.Conv3d))
+    padded = list(sides_of(nn.Conv2d(1, 1, (2, 3), padding="same", device="meta"))) == [1, 1, 0, 1]
+    return padded and all(callable(conv_method_of(kind)) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
 
 
 @private("torch", "Tensor._version", "Krea2's prompt is uploaded for each step")

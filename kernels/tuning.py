@@ -90,7 +90,9 @@ class Tuning(NamedTuple):
     attention_widened: Tile = Tile(64, 16, 16, 8, 1)  # k channels at a time: see `widens`. Larger tiles spill
     attention_in_parts: Tile | None = None  # for rows as fp16 parts: fp32 on matrix units, or bf16 without them
     conv: tuple[ConvTile, ...] = (ConvTile(64, 64, 0, 32, 4), ConvTile(64, 32, 0, 32, 4))  # fastest first
+    other_conv: ConvTile | None = None  # for large layers whose outputs fill it
     conv_fp32: ConvTile = ConvTile(64, 32, 0, 16, 4)
+    conv_halves: ConvTile = conv_fp32  # for fp32 on matrix units
     vae_attention: Tile = Tile(64, 64, 32, 4, 1)
     band: int = 8  # row tiles that sweep the weight together
     launch_work: int = 2**38  # multiply-adds in one launch; Windows resets a GPU after 2 s in one kernel
@@ -129,8 +131,10 @@ RDNA2 = Tuning(
     int8_gemm_risk="int8 Triton GEMMs have frozen RDNA2 machines",
 )
 RDNA1 = RDNA2._replace(name="rdna1", dot=False)
-# 128x64x64 in 4 warps, which is reported to be good on RDNA3, spills there with Triton 3.8.
-_NARROW_CONV = (ConvTile(128, 64, 32, 32, 4), ConvTile(64, 64, 0, 64, 4), ConvTile(128, 32, 0, 32, 4))
+# Few rows keep many workgroups on a WGP, so that one's first loads and last stores hide behind the others' products.
+_RDNA_CONV = (
+    ConvTile(64, 128, 0, 32, 4), ConvTile(64, 64, 32, 32, 4), ConvTile(64, 64, 0, 64, 4), ConvTile(128, 32, 0, 32, 4),
+)  # fmt: skip
 RDNA4 = Tuning(
     "rdna4",
     int8=Tiles(Tile(16, 32, 128, 2), Tile(64, 128, 64, 4), Tile(128, 128, 64, 8)),
@@ -142,7 +146,9 @@ RDNA4 = Tuning(
     other_attention=(Tile(128, 32, 0, 8, 2, transposed=True, since=(3, 7)),),
     other_fp16_attention=(Tile(128, 64, 0, 8, 1, transposed=True, since=(3, 6)),),
     attention_in_parts=Tile(32, 32, 64, 4, 1),
-    conv=(ConvTile(128, 128, 0, 64, 8), *_NARROW_CONV),
+    conv=_RDNA_CONV,
+    other_conv=ConvTile(128, 128, 0, 64, 8),  # reported as the best on gfx1201
+    conv_halves=ConvTile(128, 32, 0, 16, 4),
     vae_attention=Tile(64, 128, 32, 8, 1),
     launch_work=2**40,
 )
@@ -157,7 +163,7 @@ RDNA3 = RDNA4._replace(
     attention=Tile(64, 16, 0, 4, 1, transposed=True),
     other_attention=(Tile(64, 16, 0, 4, 2, transposed=True, since=(3, 7)),),
     other_fp16_attention=(Tile(64, 32, 0, 4, 1, transposed=True, since=(3, 8)),),
-    conv=(ConvTile(128, 128, 0, 32, 8), *_NARROW_CONV),
+    other_conv=ConvTile(128, 128, 0, 32, 8),
 )
 RDNA3_INTEGRATED = RDNA3._replace(
     name="rdna3-integrated",
@@ -184,6 +190,7 @@ NVIDIA = Tuning(
         ConvTile(128, 32, 0, 32, 4, 4),
     ),
     conv_fp32=ConvTile(128, 64, 0, 32, 8, 2),
+    conv_halves=ConvTile(128, 64, 0, 32, 8, 2),
     vae_attention=Tile(128, 128, 64, 4, 3),
     band=16,
     codebook_unroll=5,
@@ -212,6 +219,7 @@ INTERPRETER = Tuning(
     attention_widened=Tile(128, 128, 128, 4),
     conv=(_HUGE_CONV,),
     conv_fp32=_HUGE_CONV,
+    conv_halves=_HUGE_CONV,
 )
 
 # The first prefix that matches wins.

@@ -1,6 +1,6 @@
-"""The VAE of Stable Diffusion, SDXL, Flux.1 and Flux.2."""
+"""The VAE of Stable Diffusion, SDXL, Flux.1 and Flux.2. HunyuanVideo's is the same around the blocks of `hunyuan_vae`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from comfy.ldm.modules.diffusionmodules import model as host
@@ -13,12 +13,14 @@ from ..fusion.proof import Probe
 from ..internals.of_torch import children_of
 from ..kernels.plan import Declined
 from ..patches.conv import memory
-from ..patches.conv.layers import channels_last_after, convolve
+from ..patches.conv.calls import channels_last_after
+from ..patches.conv.layers import convolve
 from ..patches.undo import Patches
 from . import Model
 
 # Live at the peak, in tensors of the picture's size and the model's smallest width.
 PEAKS = {"decode": 5.25, "encode": 3.25}
+VIDEO_PEAKS = {"decode": 93, "encode": 47}
 
 
 def _require_whole_tensors(block: Any, x: Tensor) -> None:
@@ -45,7 +47,7 @@ def _upsample(block: Any, x: Tensor, conv_carry_in: Any = None, conv_carry_out: 
 def _downsample(block: Any, x: Tensor, conv_carry_in: Any = None, conv_carry_out: Any = None) -> Tensor:
     if not block.with_conv:
         raise Declined("it pools")
-    return convolve(block.conv, x, channels_last_after(x), padding=((0, 1), (0, 1)))
+    return convolve(block.conv, x, channels_last_after(x), **images.HALVING)
 
 
 def _norm(layer: Any, input: Tensor) -> Tensor:
@@ -56,17 +58,17 @@ def _probe_norm(probe: Probe, input: Tensor) -> None:
     probe.call(input=probe.pixels(input))
 
 
-def _decode(model: Any, z: Tensor, *, stock: Callable[..., Tensor]) -> Tensor:
-    return images.whole_model(model, z, stock=stock)
-
-
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
         guard = guards[WHOLE[way]]
         model: Any = getattr(vae, f"{way}r", None)
-        if type(model) is not guard.owner or len(shape) != 4:
+        if type(model) is not guard.owner:
             return None
-        return memory.Peak(model, guard, guards.values(), PEAKS[way] * model.ch)
+        if len(shape) == 4:
+            return memory.Peak(model, guard, guards.values(), PEAKS[way] * model.ch)
+        if not getattr(model, "carried", False):
+            return None
+        return memory.of_video(model, guard, guards.values(), VIDEO_PEAKS[way] * model.ch, way, shape, attends=1 / 8**2)
 
     memory.add_estimate(patches, peak)
 
@@ -75,19 +77,23 @@ def _of(name: str) -> str:
     return f"{host.__name__}:{name}"
 
 
-_fusion = images.fusions_among(*map(_of, ("Encoder", "Decoder", "ResnetBlock", "AttnBlock", "Upsample", "Downsample")))
+CLASSES = tuple(map(_of, ("Encoder", "Decoder", "ResnetBlock", "AttnBlock", "Upsample", "Downsample", "CarriedConv3d")))
+_fusion = images.fusions_among(*CLASSES)
 _UNLESS_STRIPS = {"requires": _require_whole_tensors}
+_OF_IMAGES = {"applies": images.is_image, **_UNLESS_STRIPS}
 WHOLE = {
-    "encode": _fusion("VAE encoder", _of("Encoder"), images.whole_model, None, (), dry_run=True, **_UNLESS_STRIPS),
-    "decode": _fusion("VAE decoder", _of("Decoder"), _decode, None, (), ("z",), dry_run=True, **_UNLESS_STRIPS),
+    "encode": _fusion("VAE encoder", _of("Encoder"), images.whole_encoder, None, (), dry_run=True, **_UNLESS_STRIPS),
+    "decode": _fusion(
+        "VAE decoder", _of("Decoder"), images.whole_decoder, None, (), ("z",), dry_run=True, **_UNLESS_STRIPS
+    ),
 }
 MODEL = Model(
     "KL VAE",
     (_of("Encoder"), _of("Decoder")),
     (
-        _fusion("VAE block", _of("ResnetBlock"), _block, probe_pixels, BLOCK_OPS, **_UNLESS_STRIPS),
-        _fusion("VAE upsampling", _of("Upsample"), _upsample, probe_pixels, ("conv",), **_UNLESS_STRIPS),
-        _fusion("VAE downsampling", _of("Downsample"), _downsample, probe_pixels, ("conv",), **_UNLESS_STRIPS),
+        _fusion("VAE block", _of("ResnetBlock"), _block, probe_pixels, BLOCK_OPS, **_OF_IMAGES),
+        _fusion("VAE upsampling", _of("Upsample"), _upsample, probe_pixels, ("conv",), **_OF_IMAGES),
+        _fusion("VAE downsampling", _of("Downsample"), _downsample, probe_pixels, ("conv",), **_OF_IMAGES),
         # It runs the host's own code around our attention, so any layers will do: video VAEs have 3-D ones.
         _fusion("VAE attention", _of("AttnBlock"), images.attention_block, probe_pixels, ("vae_attention",), vet=None),
         _fusion(

@@ -4,18 +4,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ..fusion.images import BLOCK_OPS, fusions_among, group_norm, join
+from ..fusion.images import BLOCK_OPS, fusions_among, group_norm, is_image, join
 from ..fusion.proof import Probe
 from ..internals.of_comfyui import INNER_FORWARD
 from ..kernels.plan import Declined
-from ..patches.conv.layers import channels_last_after, convolve
+from ..patches.conv.calls import channels_last_after
+from ..patches.conv.layers import convolve
 from . import Model
 
 _HOST = "comfy.ldm.modules.diffusionmodules.openaimodel"
 
 
 def _block(block: Any, x: Tensor, emb: Tensor) -> Tensor:
-    if block.updown or block.use_scale_shift_norm or block.skip_t_emb or block.exchange_temb_dims or x.ndim != 4:
+    if block.updown or block.use_scale_shift_norm or block.skip_t_emb or block.exchange_temb_dims:
         raise Declined("it resamples, modulates or is for video")
     (norm1, _, conv1), (norm2, _, _, conv2) = block.in_layers, block.out_layers
     shift = block.emb_layers(emb).to(x.dtype)[:, :, None, None]
@@ -24,7 +25,7 @@ def _block(block: Any, x: Tensor, emb: Tensor) -> Tensor:
 
 
 def _probe_block(probe: Probe, x: Tensor, emb: Tensor) -> None:
-    probe.call(x=probe.pixels(x, *[2] * (x.ndim - 4)), emb=probe.normal(2, emb.shape[-1], dtype=emb.dtype))
+    probe.call(x=probe.pixels(x), emb=probe.normal(2, emb.shape[-1], dtype=emb.dtype))
 
 
 def _doubled(x: Tensor) -> tuple[int, ...]:
@@ -47,7 +48,10 @@ MODEL = Model(
     "UNet",
     (f"{_HOST}:UNetModel",),
     (
-        _fusion("UNet block", f"{_HOST}:ResBlock", _block, _probe_block, BLOCK_OPS, method=INNER_FORWARD, dry_run=True),
+        _fusion(
+            "UNet block", f"{_HOST}:ResBlock", _block, _probe_block, BLOCK_OPS, method=INNER_FORWARD, applies=is_image,
+            dry_run=True,
+        ),
         _fusion("UNet upsampling", f"{_HOST}:Upsample", _upsample, _probe_upsample, ("conv",), dry_run=True),
     ),
-)
+)  # fmt: skip

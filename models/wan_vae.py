@@ -1,34 +1,35 @@
-"""Wan 2.1's VAE, for images and video. Krea2 and Qwen-Image use it too."""
+"""The VAEs of Wan 2.1 and 2.2, for images and video. Krea2 and Qwen-Image use the first too."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from comfy.ldm.wan import vae as host
+from comfy.ldm.wan import vae2_2 as host_22
 from torch import Tensor, nn
 
-from ..dispatch.decide import run
 from ..fusion import images
 from ..fusion.guard import Fusion, Guard, NotWanted
-from ..fusion.images import BLOCK_OPS, in_known_model, join, probe_pixels
+from ..fusion.images import BLOCK_OPS, after_frames, in_known_model, join, last_frames, probe_pixels, rms_norm
 from ..fusion.proof import Probe
 from ..fusion.stand_ins import shallow_copy
 from ..internals.of_torch import CHILDREN, children_of
-from ..kernels.plan import Declined
-from ..ops.conv import IMAGE_NORM
 from ..patches.context import no_fallback
 from ..patches.conv import memory
 from ..patches.conv.layers import convolve
-from ..patches.origin import beneath_ours
 from ..patches.undo import Patches
 from . import Model
 
 Stock = Callable[..., Tensor]
 
-# Live at the peak, in tensors of one frame's size and the model's smallest width.
-IMAGE_PEAK = 3.25
-VIDEO_PEAKS = {"decode": 40, "encode": 25}
+# Live at the peak of an image and of a video, in tensors of one frame's size and the model's smallest width.
+PEAKS = {
+    (host.WanVAE, "decode"): (3.25, 38),
+    (host.WanVAE, "encode"): (3.25, 23),
+    (host_22.WanVAE, "decode"): (4.25, 14.5),
+    (host_22.WanVAE, "encode"): (2.5, 9.5),
+}
 
 
 def _strip_size() -> float:
@@ -43,55 +44,37 @@ def _require_whole_tensors(block: Any, x: Tensor) -> None:
     images.require_our_convolution(block, x)
 
 
-def _rms_norm(layer: Any, x: Tensor, silu: bool = False) -> Tensor:
-    if not layer.channel_first or layer.scale != x.shape[1] ** 0.5:
-        raise Declined("a norm has unusual settings")
-    gain, bias = layer.gamma.to(x), None if layer.bias is None else layer.bias.to(x)
-    return run(IMAGE_NORM, {"x": x, "kind": "rms", "gain": gain, "bias": bias, "eps": 1e-12, "silu": silu})
+def _read_by_layer(norm: Any, x: Tensor, cache: list[Any] | None, position: Any, tops_up: bool) -> Tensor:
+    """x's frames follow on from those of the chunk before, and leave their last for the next.
 
-
-def _norm(layer: Any, x: Tensor) -> Tensor:
-    return _rms_norm(layer, x)
-
-
-@cache
-def _empties_its_slot(forward: Any) -> bool:
-    """Whether a causal layer can take its cached frames out of the list, which frees them before it convolves."""
-    return "cache_list" in inspect.signature(forward).parameters
-
-
-def _causal(layer: Any, cache: list[Any] | None, position: Any, x: Tensor) -> Tensor:
-    """A convolution that follows on from the frames of the chunk before, and leaves its own for the next."""
+    Wan 2.2 `tops_up` a short chunk's with earlier ones.
+    """
     if cache is None:
-        return layer(x)
+        return rms_norm(norm, x, silu=True)
     at = position[0]
-    if _empties_its_slot(beneath_ours(type(layer).forward)):
-        out = layer(x, cache_list=cache, cache_idx=at)
-    else:
-        out = layer(x, cache[at])
-    cache[at], position[0] = x[:, :, -host.CACHE_T :], at + 1
-    return out
+    video = after_frames(partial(rms_norm, norm), x, 0 if cache[at] is None else cache[at])
+    cache[at], position[0] = None, at + 1  # its memory serves the next
+    cache[at] = last_frames(video, host.CACHE_T if tops_up else min(host.CACHE_T, x.shape[2]))
+    return video
 
 
 def _block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None, final: bool = False) -> Tensor:
     norm1, _, conv1, norm2, _, _, conv2 = block.residual
-
-    def chain() -> Tensor:
-        h = convolve(partial(_causal, conv1, feat_cache, feat_idx), _rms_norm(norm1, x, silu=True))
-        h = _rms_norm(norm2, h, silu=True)
-        return join(partial(_causal, conv2, feat_cache, feat_idx), h, block.shortcut, x)
-
-    if feat_cache is None:
-        return chain()
-    with no_fallback():  # the stock block could not start from a cache that is half updated
-        return chain()
+    read = partial(_read_by_layer, cache=feat_cache, position=feat_idx, tops_up=type(block) is host_22.ResidualBlock)
+    wanted = x.shape[2] + host.CACHE_T
+    # The stock block could not start from a cache that is half updated.
+    with nullcontext() if feat_cache is None else no_fallback():
+        h = read(norm1, x)
+        h = convolve(conv1, h, before=wanted - h.shape[2])
+        h = read(norm2, h)
+        return join(conv2, h, block.shortcut, x, before=wanted - h.shape[2])
 
 
-def _probe_chunks(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None:
+def _probe_chunks(probe: Probe, x: Tensor, feat_cache: Any, chunks: Sequence[int] = (1, 1, 3, 2), **_: Any) -> None:
     if feat_cache is None:
         return probe.call(x=probe.pixels(x, 1))
     cache = [None] * 2
-    for frames in (1, 2, 2):
+    for frames in chunks:
         probe.call(x=probe.pixels(x, frames), feat_cache=cache, feat_idx=[0])
 
 
@@ -102,7 +85,7 @@ class _Resampling(nn.Sequential):
         first, conv = self
         if type(first) is nn.Upsample:
             return convolve(conv, x, upsample=True)
-        return convolve(conv, x, padding=((0, 1), (0, 1)))
+        return convolve(conv, x, **images.HALVING)
 
 
 def _resample(
@@ -110,7 +93,11 @@ def _resample(
 ) -> Tensor:
     twin = shallow_copy(block, **{CHILDREN: children_of(block) | {"resample": _Resampling(*block.resample)}})
     with no_fallback():
-        return stock(twin, x, feat_cache, feat_idx, final)
+        return stock(twin, x, feat_cache, feat_idx, *(final,) * final)  # Wan 2.2's does not take it
+
+
+def _probe_resampling(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None:
+    _probe_chunks(probe, x, feat_cache, chunks=(1, 2, 2))
 
 
 def _attention(
@@ -124,44 +111,50 @@ def _probe_attention(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None
     probe.call(x=probe.pixels(x, 2), **{} if feat_cache is None else {"feat_cache": [None] * 2, "feat_idx": [0]})
 
 
-def _decode(model: Any, z: Tensor, *, stock: Stock) -> Tensor:
-    return images.whole_model(model, z, stock=stock)
-
-
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
-        guard = guards[WHOLE[way]]
         # A ComfyUI that works in strips knows best what they need.
-        if type(vae) is not guard.owner or len(shape) != 5 or _strip_size() < float("inf"):
+        if (type(vae), way) not in PEAKS or len(shape) != 5 or _strip_size() < float("inf"):
             return None
-        frames = shape[2] if way == "encode" else 4 * shape[2] - 3
-        tensors = VIDEO_PEAKS[way] if frames > 4 else IMAGE_PEAK
-        return memory.Peak(vae, guard, guards.values(), tensors * vae.dim, frames)
+        image, video = PEAKS[type(vae), way]
+        tensors = video if shape[2] > (4 if way == "encode" else 1) else image
+        width = getattr(vae, f"{way}r").dim
+        return memory.of_video(vae, guards[WHOLE[type(vae), way]], guards.values(), tensors * width, way, shape)
 
     memory.add_estimate(patches, peak)
-    patches.callback(_empties_its_slot.cache_clear)
 
 
-def _of(name: str) -> str:
-    return f"{host.__name__}:{name}"
+def _target(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__name__}"
 
 
-_CLASSES = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "AttentionBlock", "Resample", "RMS_norm")
-_fusion = images.fusions_among(*map(_of, (*_CLASSES, "CausalConv3d")))
+_IN_BOTH = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
+_fusion = images.fusions_among(
+    *(f"{host.__name__}:{name}" for name in (*_IN_BOTH, "AttentionBlock", "RMS_norm", "CausalConv3d")),
+    *(f"{host_22.__name__}:{name}" for name in (*_IN_BOTH, "AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock")),
+)  # fmt: skip
+_WAYS = {"encode": (images.whole_encoder, "x"), "decode": (images.whole_decoder, "z")}
 WHOLE = {
-    "encode": _fusion("Wan VAE encoder", _of("WanVAE"), images.whole_model, None, (), method="encode", dry_run=True),
-    "decode": _fusion("Wan VAE decoder", _of("WanVAE"), _decode, None, (), ("z",), method="decode", dry_run=True),
+    (kind, way): _fusion(f"Wan VAE {way}r", _target(kind), fused, None, (), (stream,), method=way, dry_run=True)
+    for kind in (host.WanVAE, host_22.WanVAE)
+    for way, (fused, stream) in _WAYS.items()
 }
 MODEL = Model(
     "Wan VAE",
-    (_of("WanVAE"),),
+    (_target(host.WanVAE), _target(host_22.WanVAE)),
     (
-        _fusion(
-            "Wan VAE block", _of("ResidualBlock"), _block, _probe_chunks, BLOCK_OPS, requires=_require_whole_tensors
+        *(
+            _fusion("Wan VAE block", _target(kind), _block, _probe_chunks, BLOCK_OPS, requires=_require_whole_tensors)
+            for kind in (host.ResidualBlock, host_22.ResidualBlock)
         ),
-        _fusion("Wan VAE resampling", _of("Resample"), _resample, _probe_chunks, ("conv",), applies=in_known_model),
-        _fusion("Wan VAE attention", _of("AttentionBlock"), _attention, _probe_attention, ("vae_attention",)),
-        _fusion("RMS norm", _of("RMS_norm"), _norm, probe_pixels, (), applies=in_known_model),
+        *(
+            _fusion(
+                "Wan VAE resampling", _target(kind), _resample, _probe_resampling, ("conv",), applies=in_known_model
+            )
+            for kind in (host.Resample, host_22.Resample)
+        ),
+        _fusion("Wan VAE attention", _target(host.AttentionBlock), _attention, _probe_attention, ("vae_attention",)),
+        _fusion("RMS norm", _target(host.RMS_norm), images.norm_alone, probe_pixels, (), applies=in_known_model),
         *WHOLE.values(),
     ),
     _install,

@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from .clip import AMDKernelsCLIP
 from .model import AMDKernelsModel
 from .routes import add_routes
+from .upscale import AMDKernelsUpscaleModel
 from .vae import AMDKernelsVAE
 
 
@@ -13,4 +14,4 @@ class Extension(ComfyExtension):
         add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [AMDKernelsModel, AMDKernelsCLIP, AMDKernelsVAE]
+        return [AMDKernelsModel, AMDKernelsCLIP, AMDKernelsVAE, AMDKernelsUpscaleModel]

@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..patches.conv.vae import bind_vae
 from ..patches.recognise import describe_vae
+from ..patches.runs import bind_copy
 from .controls import controls
 from .status import bound_output, schema
 
@@ -24,4 +24,4 @@ class AMDKernelsVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **values: Any) -> io.NodeOutput:
-        return bound_output(cls, bind_vae, vae, describe_vae, values)
+        return bound_output(cls, bind_copy, vae, describe_vae, values)

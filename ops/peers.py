@@ -17,7 +17,7 @@ class Peers:
 
     attention: str = SDPA  # the name of ComfyUI's attention function
     comfyui: str = ""  # its folder
-    miopen: bool = False  # whether the user has switched MIOpen on
+    miopen: bool = False  # whether it is on, as on RDNA2 or by the user's choice
     kitchen_conv: bool = False  # whether ComfyUI uses comfy-kitchen's HIP convolution
     disabled: tuple[str, ...] = ()  # comfy-kitchen's backends
     cards: tuple[str, ...] = ()  # the kinds that are visible, which decide what comfy-kitchen's HIP backend offers

@@ -22,7 +22,7 @@ from ..kernels.problems import FLOATS
 from ..selftest.needs import ops_named
 from ..selftest.task import Task
 from .bytecode import names_in
-from .conv.layers import stays_with_miopen
+from .conv.layers import ops_of
 from .layer_ops import linear_ops, merge_ops
 
 _VAE_OPS = ("conv", "image_norm", "vae_attention")
@@ -41,8 +41,7 @@ def _tasks(gpu: Gpu, names: Iterable[str], dtype: torch.dtype | None, setting: S
     if dtype is None or dtype not in FLOATS:
         return []
     ops = (op for op in ops_named(names) if setting.kernel_for(op.family) == "auto")
-    with_miopen = stays_with_miopen(torch.empty(0, device=gpu.device))
-    return [Task(op, dtype) for op in ops if not (op.family == "conv" and with_miopen)]
+    return [Task(op, dtype) for op in ops]
 
 
 @cache
@@ -69,15 +68,15 @@ def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
     """For what ComfyUI is about to load: a diffusion model, a text encoder or a VAE."""
     network = patcher.model
     layers = dict(network.named_modules())
-    convolutions = [layer for layer in layers.values() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+    convolutions = [layer for layer in layers.values() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
     fused = models.ops_for(network) if setting.kernel_for("fusion") != "eager" else set()
     if getattr(patcher, "is_clip", False):
         names, dtype, fused = {"attention"}, torch.float32, set()
     elif isinstance(network, comfy.model_base.BaseModel):
         names, dtype = {"attention", *fused}, network.get_dtype_inference()
-        names.update(*map(_ops_named_by, set(map(type, layers.values()))), ["conv"] * bool(convolutions))
+        names.update(*map(_ops_named_by, set(map(type, layers.values()))), ops_of(convolutions))
     elif convolutions and hasattr(convolutions[0], "comfy_cast_weights"):
-        names, dtype = {"conv", *fused}, convolutions[0].weight.dtype
+        names, dtype = ops_of(convolutions) | fused, convolutions[0].weight.dtype
     else:
         return []
     names.update(*(linear_ops(layer, dtype, bool(fused) or "fused_rows" in names) for layer in layers.values()))

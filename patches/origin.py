@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,8 @@ from ..internals.source import folder_of
 from . import undo
 
 _HOST = tuple(map(folder_of, (comfy.ops, torch, comfy_kitchen, einops)))
+# ComfyUI's upscale models are spandrel's, which it can do without.
+_HOST += tuple(folder + os.sep for folder in getattr(find_spec("spandrel"), "submodule_search_locations", None) or ())
 _STANDARD = ("builtins", "contextlib", "functools")  # whose decorators and types the host uses
 METHODS = frozenset({"forward", INNER_FORWARD, CONV_METHOD, "forward_comfy_cast_weights"})
 

@@ -28,3 +28,8 @@ def describe_vae(vae: Any) -> str:
     if vae.first_stage_model is None:
         return "No VAE"
     return name_of(vae.first_stage_model) or type(vae.first_stage_model).__name__
+
+
+def describe_upscaler(upscaler: Any) -> str:
+    """Other packs hand on upscale models that are not spandrel's."""
+    return getattr(getattr(upscaler, "architecture", None), "name", None) or type(upscaler).__name__

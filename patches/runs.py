@@ -1,5 +1,6 @@
 """Which setting holds in which run. A run is one sampling, one encoding or one text generation."""
 
+import copy
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -104,6 +105,13 @@ def bind_clip(clip: Any, binding: Binding) -> Any:
     clip = clip.clone()
     _attach(clip.patcher, binding)
     return clip
+
+
+def bind_copy(target: Any, binding: Binding) -> Any:
+    """A copy of a VAE or an upscale model that shares its weights, and runs under the binding."""
+    target = copy.copy(target)
+    setattr(target, KEY, binding)
+    return target
 
 
 def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

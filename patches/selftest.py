@@ -101,14 +101,11 @@ def _usual_tasks() -> dict[Gpu, list[Task]]:
 
 
 def _peers() -> peers.Peers:
-    host, name = comfy.model_management, getattr(attention.optimized_attention, "__name__", "")
-    arch = getattr(_card(host.get_torch_device()), "arch", "")
-    # On RDNA2 ComfyUI itself leaves it on, and there `auto` does not compete.
-    miopen = torch.backends.cudnn.enabled and not any(old in arch for old in host.AMD_RDNA2_AND_OLDER_ARCH)
+    name = getattr(attention.optimized_attention, "__name__", "")
     return of_this_process(
         attention=name if name in peers.TIMED_ATTENTION else peers.SDPA,
         comfyui=str(Path(comfy.ops.__file__).parents[1]),
-        miopen=bool(torch.version.hip) and miopen,
+        miopen=bool(torch.version.hip) and torch.backends.cudnn.enabled,
         kitchen_conv=bool(torch.version.hip) and convolves_in_kitchen(),
     )
 

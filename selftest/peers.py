@@ -18,8 +18,9 @@ from ..ops import peers
 from ..ops.peers import AOTRITON, SDPA, Peers
 
 _VARIABLES = (AOTRITON, "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# TunableOp would search for minutes on each new shape. The allocator is the server's choice for whole models.
-_NOT_INHERITED = {"PYTORCH_TUNABLEOP_ENABLED": "0"} | dict.fromkeys(
+# TunableOp, and MIOpen if it is told to tune, would search for minutes on each new shape. The allocator is the server's
+# choice for whole models.
+_NOT_INHERITED = {"PYTORCH_TUNABLEOP_ENABLED": "0", "MIOPEN_FIND_ENFORCE": "NONE"} | dict.fromkeys(
     ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 )
 

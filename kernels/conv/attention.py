@@ -16,8 +16,8 @@ from ..gpu import Gpu
 from ..language import tl, triton
 from ..numerics import LOWEST, index, store
 from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, require_floats
-from .convolution import matmul
 from .layout import SPAN, aligned, blank_image
+from .matmul import matmul
 from .problems import QUERIES, PixelAttention
 from .tiles import dot_mode, vae_attention_tile
 
@@ -95,7 +95,7 @@ class PixelAttentionPlan(Plan):
         rows = placeholder((keys, channels), dtype)
         shared: dict[str, Any] = {
             "warps": tile.warps, "stages": tile.stages, "queries": queries, "keys": keys, "tiles": tiles,
-            "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "DOT": dot_mode(gpu, dtype),
+            "CHANNELS": channels, "M": tile.m, "N": tile.n, "K": tile.k, "DOT": dot_mode(gpu, dtype, "thirds"),
         }  # fmt: skip
         self.launches = [
             Launch(

@@ -74,6 +74,11 @@ def blank_image(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = 
     )
 
 
+def require_destination(out: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if (out.shape, out.dtype) != (tuple(shape), dtype):
+        raise ValueError(f"a {dtype} result of shape {list(shape)} does not fit {out.dtype} of shape {list(out.shape)}")
+
+
 def aligned(x: Tensor) -> Tensor:
     """Contiguous, and at an address like those of the blanks that a launch was compiled for."""
     return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
@@ -87,9 +92,10 @@ class Piece(NamedTuple):
 def pieces(length: int, unit: int, *tensors: Tensor) -> list[Piece]:
     """The whole batch if it stays under `SPAN`. Else each image, cut into `unit`s along an axis of this length."""
     images = len(tensors[0])
-    largest = max(x.numel() * x.element_size() for x in tensors)
+    # Some of a wider image's channels span as much as all of them.
+    largest = max(x.numel() * x.itemsize * max((pixel_stride(x) or 0) / x.shape[1], 1) for x in tensors)
     if largest < SPAN:
         return [Piece(slice(None), slice(0, length))]
-    step = cdiv(length, cdiv(largest // images, SPAN * 3 // 4) * unit) * unit  # with room for a kernel's overlap
+    step = cdiv(length, cdiv(int(largest) // images, SPAN * 3 // 4) * unit) * unit  # with room for a kernel's overlap
     parts = [slice(first, min(first + step, length)) for first in range(0, length, step)]
     return [Piece(slice(image, image + 1), part) for image in range(images) for part in parts]

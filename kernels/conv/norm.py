@@ -1,6 +1,7 @@
 """Group norm or RMS norm, gain, bias and SiLU in one pass, which also puts the channels last.
 
     group: (x - mean) / sqrt(variance + eps)        rms: x * sqrt(channels) / max(length of the pixel, eps)
+    pixel: x / sqrt(mean of the pixel's squares + eps)
 
 A group norm first reads x once more, for the mean and the squared deviations of each channel in each run of pixels.
 These are then merged for a group. No step subtracts two large sums, and there are no atomics, so results repeat.
@@ -17,7 +18,7 @@ from ..language import tl, triton
 from ..numerics import index, load, store
 from ..plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
 from ..strides import vector_stride
-from .layout import address, blank_image, layout_of, pieces, strides
+from .layout import address, blank_image, layout_of, pieces, require_destination, strides
 from .problems import Norm
 
 RUN = 256  # pixels
@@ -97,10 +98,10 @@ def merge_kernel(
     tl.store(stats_ptr + channels, tl.rsqrt(tl.maximum(variance, 0.0) + eps), lane < group)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "out_pixels"])
 def norm_kernel(
     x_ptr: tl.tensor, stats_ptr: tl.tensor, gain_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
-    pixels: tl.tensor, channels: tl.tensor, eps: tl.tensor,
+    pixels: tl.tensor, out_pixels: tl.tensor, channels: tl.tensor, eps: tl.tensor,
     stride_image: tl.tensor, stride_channel: tl.tensor, stride_pixel: tl.tensor,
     LAST: tl.constexpr, STRIDE_GAIN: tl.constexpr, STRIDE_BIAS: tl.constexpr,
     KIND: tl.constexpr, SILU: tl.constexpr, PIXELS: tl.constexpr, CHUNK: tl.constexpr, WIDE: tl.constexpr,
@@ -118,13 +119,15 @@ def norm_kernel(
     elif KIND == "rms":
         length = tl.sqrt(tl.sum(x * x, 1, keep_dims=True))
         x *= tl.sqrt(tl.cast(channels, tl.float32)) / tl.where(length < eps, eps, length)
+    elif KIND == "pixel":
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / tl.cast(channels, tl.float32) + eps)
     if gain_ptr is not None:
         x *= load(gain_ptr + channel * STRIDE_GAIN, live)
     if bias_ptr is not None:
         x += load(bias_ptr + channel * STRIDE_BIAS, live)
     if SILU:
         x *= tl.sigmoid(x)
-    store(out_ptr + (image * pixels + pixel) * channels + channel, x, mask)
+    store(out_ptr + (image * out_pixels + pixel) * channels + channel, x, mask)
 
 
 def _check(p: Norm) -> None:
@@ -135,6 +138,11 @@ def _check(p: Norm) -> None:
         raise ValueError(f"x of shape {list(p.x.shape)} does not divide into {p.groups} groups")
     if p.kind and p.x.shape[1] // p.groups > WIDEST:
         raise Declined(f"a norm over more than {WIDEST} channels")
+    if p.out is not None:
+        require_destination(p.out, p.x.shape, p.x.dtype)
+        layout = layout_of(p.out)
+        if layout is None or layout[1:] != (1, p.x.shape[1]):
+            raise Declined("a destination that does not have its channels last")
 
 
 def _strides(x: Tensor) -> dict[str, int]:
@@ -149,16 +157,18 @@ class NormPlan(Plan):
         self.out = blank_image(p.x.shape, p.x.dtype)
         self._tangled = layout_of(p.x) is None
         self._pieces = pieces(pixels, RUN, p.x)
+        whole_out = self.out if p.out is None else p.out
         grouped, group = p.kind == "group", channels // p.groups
         self._moments = placeholder((images, cdiv(pixels, RUN), 2, channels), torch.float32) if grouped else None
         self._stats = placeholder((images, 2, channels), torch.float32) if grouped else None
-        chunk = power_of_2(channels) if p.kind == "rms" else min(power_of_2(channels), 64 if channels % 128 else 128)
-        step = min(TILE // chunk, RUN)
+        chunk = power_of_2(channels)
+        chunk = chunk if p.kind in ("rms", "pixel") else min(chunk, 64 if channels % 128 else 128)
+        step = min(cdiv(TILE, chunk), RUN)
         shared: dict[str, Any] = {"warps": 4, "eps": float(p.eps), "channels": channels}
 
         measure, self._apply = [], []
         for x, moments, stats, out in self._cut(
-            self.out if self._tangled else p.x, self._moments, self._stats, self.out
+            whole_out if self._tangled else p.x, self._moments, self._stats, whole_out
         ):
             count, columns = x.shape[2:].numel(), len(x) * cdiv(channels, chunk)
             reading = {**shared, **_strides(x), "pixels": count, "PIXELS": step, "CHUNK": chunk}
@@ -169,6 +179,7 @@ class NormPlan(Plan):
             self._apply.append(
                 Launch(
                     gpu, norm_kernel, columns * cdiv(count, step), (x, stats, p.gain, p.bias, out), **reading,
+                    out_pixels=_strides(out)["stride_image"],
                     STRIDE_GAIN=vector_stride("the norm weight", p.gain, channels),
                     STRIDE_BIAS=vector_stride("the norm bias", p.bias, channels), KIND=p.kind, SILU=p.silu,
                 )
@@ -196,7 +207,7 @@ class NormPlan(Plan):
         ]
 
     def __call__(self, p: Norm) -> Tensor:
-        out = allocate(self.out, p.x.device)
+        out = allocate(self.out, p.x.device) if p.out is None else p.out
         moments, stats = (None if like is None else allocate(like, out.device) for like in (self._moments, self._stats))
         cuts = self._cut(out.copy_(p.x) if self._tangled else p.x, moments, stats, out)
         if stats is not None:

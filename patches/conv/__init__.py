@@ -1,10 +1,10 @@
-"""ComfyUI's convolutions, a VAE's runs, and the memory that a VAE asks for."""
+"""ComfyUI's convolutions, the runs of VAEs and upscale models, and the memory that a VAE asks for."""
 
 from ..undo import Patches
 
 
 def install(patches: Patches) -> None:
-    from . import layers, memory, vae  # not above: the node must load even if these do not fit this ComfyUI
+    from . import direct, layers, memory, vae  # not above: the nodes must load even if these do not fit
 
-    for module in (layers, vae, memory):
+    for module in (layers, direct, vae, memory):
         module.install(patches)

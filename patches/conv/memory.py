@@ -13,8 +13,8 @@ from ...fusion.guard import Guard
 from ...fusion.images import runs_on_ours
 from ...kernels.conv.problems import QUERIES
 from ...kernels.gpu import INTERPRETED, gpu_of
-from ...ops.conv import CONV, IMAGE_NORM
-from ...ops.conv import OPS as CONV_OPS
+from ...kernels.plan import cdiv
+from ...ops.conv import CONV, IMAGE_NORM, VAE_ATTENTION
 from ..origin import is_stock
 from ..runs import KEY
 from ..undo import Patches
@@ -22,7 +22,9 @@ from .vae import estimates
 
 HEADROOM = 1.4  # for the gaps that torch's allocator leaves
 ALWAYS_FREE = 0.8 * 2**30  # bytes that ComfyUI makes room for anyway, so that a lower estimate gains nothing
-FIXED = 2**27  # bytes of reordered weights and small tensors
+FIXED = 2**27  # bytes of small tensors
+
+_OPS = (CONV, IMAGE_NORM, VAE_ATTENTION)
 
 
 class Peak(NamedTuple):
@@ -32,7 +34,19 @@ class Peak(NamedTuple):
     guard: Guard  # of that module
     guards: Iterable[Guard]  # of its blocks too
     per_pixel: float  # elements that are live at the peak, for each pixel of a frame
-    frames: int = 1
+    frames: int = 1  # of the picture, that are on the GPU together
+    keys_each: float = 1 / 8**2  # of attention, for each pixel of a frame
+    fixed: float = 0  # bytes
+
+
+def of_video(
+    model: Any, guard: Guard, guards: Iterable[Guard], per_pixel: float, way: str, shape: Sequence[int],
+    attends: float = 0,
+) -> Peak:  # fmt: skip
+    """For one that has four frames for each latent frame. `attends` is its keys for a pixel, if it does so over time."""
+    frames = shape[2] if way == "encode" else 4 * shape[2] - 3
+    peak = Peak(model, guard, guards, per_pixel, frames)
+    return peak._replace(keys_each=attends * cdiv(frames, 4)) if attends else peak
 
 
 # Each takes a VAE's network, "encode" or "decode", and the input's shape.
@@ -52,7 +66,7 @@ def _is_ours(vae: Any, peak: Peak) -> bool:
         return False
     # Asking for a ranking would start the self-test now, before ComfyUI has made room for it.
     tests = not INTERPRETED and current_scope().setting.kernel_for(CONV.family) == "auto"
-    if tests and any(stored_verdict(op, gpu, dtype, current_scope()).untested for op in CONV_OPS):
+    if tests and any(stored_verdict(op, gpu, dtype, current_scope()).untested for op in _OPS):
         return False
     return peak.guard.admits(peak.model, x) and runs_on_ours(IMAGE_NORM, x)
 
@@ -69,17 +83,18 @@ def _needed(vae: Any, way: str, shape: Sequence[int], dtype: torch.dtype) -> flo
         if not _is_ours(vae, peak):
             return None
     pixels = height * width * (vae.spacial_compression_decode() ** 2 if way == "decode" else 1)
-    scores = QUERIES / 8**2  # attention runs at an eighth of the size
     # The picture itself is held in the model's type, in pieces and joined, and in fp32.
     picture = peak.frames * vae.output_channels * (2 * dtype.itemsize + 4)
-    return FIXED + HEADROOM * pixels * (max(peak.per_pixel, 2 * scores) * dtype.itemsize + picture)
+    reordered = max(weight.numel() for weight in peak.model.parameters()) * dtype.itemsize
+    elements = max(peak.per_pixel, 2 * QUERIES * peak.keys_each)
+    return FIXED + reordered + HEADROOM * (peak.fixed + pixels * (elements * dtype.itemsize + picture))
 
 
 def _estimate(vae: Any, way: str, stock: Callable[..., float], shape: Sequence[int], dtype: torch.dtype) -> float:
     # A run asks again only after it has run out of memory, to size its tiles: then our figure has proved too low.
     earlier, needed = estimates.get(), stock(shape, dtype)
     if not earlier and needed > ALWAYS_FREE:
-        needed = _needed(vae, way, shape, dtype) or needed
+        needed = min(_needed(vae, way, shape, dtype) or needed, needed)
     if earlier is not None:
         earlier.append(needed)
     return needed

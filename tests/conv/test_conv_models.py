@@ -2,17 +2,16 @@
 
 import copy
 import importlib
-from contextlib import contextmanager
 
 import pytest
 import torch
+from conv.watching import TorchConvolutions, assert_all_ours, assert_close, normal, pack
 from host.helpers import Allocations
 from host.server import Graph
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import comfyui_amd_kernels
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
-from harness import DEVICE, Draw, needs_gpu
+from harness import DEVICE, needs_gpu
 
 TINY_UNET = {
     "model_channels": 32, "channel_mult": [1, 2], "num_res_blocks": [1, 1], "num_head_channels": 16,
@@ -21,17 +20,6 @@ TINY_UNET = {
 }  # fmt: skip
 
 pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference")
-
-
-@pytest.fixture
-def exact_fp32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.fixture
-def inference():
-    with torch.inference_mode():
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -49,57 +37,10 @@ def flux(made):
     return made.vae("flux", DEVICE, torch.float32, 32)
 
 
-class TorchConvolutions(TorchDispatchMode):
-    """Notes whether cuDNN or MIOpen was allowed for each, outside the comparison on a stand-in."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        from comfyui_amd_kernels.fusion.proof import proving
-
-        if "conv" in function.__name__ and not proving.get():
-            self.seen.append(torch.backends.cudnn.enabled)
-        return function(*args, **kwargs or {})
-
-
-@contextmanager
-def pack(**setting):
-    comfyui_amd_kernels.install()
-    try:
-        with Scope(Setting(**{"kernel": "triton"} | setting)).active() as scope, TorchConvolutions() as watch:
-            scope.torch_convolutions = watch.seen
-            yield scope
-    finally:
-        comfyui_amd_kernels.uninstall()
-
-
 def through_the_node(vae, **values):
     from comfyui_amd_kernels.nodes.vae import AMDKernelsVAE
 
     return AMDKernelsVAE.execute(vae, **{"enabled": True, "kernel": "triton"} | values).args[0]
-
-
-def normal(*shape, dtype=torch.float32):
-    return Draw(0, dtype).normal(*shape)
-
-
-def assert_close(got, want, tolerance=2e-5):
-    assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    assert (got.float() - want.float()).norm() <= tolerance * want.float().norm()
-
-
-def assert_all_ours(call, *served, tolerance=2e-5):
-    """Returns our result and stock's."""
-    want = call()
-    with pack() as scope:
-        got = call()
-    assert_close(got, want, tolerance)
-    assert not scope.torch_convolutions
-    assert {name for name, _ in scope.served} >= {"conv", *served}
-    assert {how for _, how in scope.served} <= {"triton", "fused"}, scope.served
-    return got, want
 
 
 @pytest.mark.parametrize("frames", [1, 3])
@@ -215,6 +156,14 @@ def test_wans_vae_on_a_newer_comfyui(small_wan, monkeypatch, frames, strip_eleme
     assert reasons(scope) == ({"ComfyUI runs it in strips, in less memory"} if frames == 1 else set())
 
 
+def test_seamless_tiling_stays_fused(small_kl, few_launches):
+    for layer in small_kl.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.padding_mode = "circular"
+    assert_all_ours(lambda: small_kl.decode(normal(1, 4, 2, 3)), "VAE block", "VAE upsampling")
+    assert_all_ours(lambda: small_kl.encoder(normal(1, 3, 4, 6)), "VAE downsampling")
+
+
 def test_a_function_that_is_replaced_between_runs_is_noticed(small_kl, monkeypatch):
     from comfy.ldm.modules.diffusionmodules import model as kl
 
@@ -267,11 +216,6 @@ def _wrap(block, monkeypatch):
     block.residual[3].forward = lambda x: x
 
 
-def _seamless(block, monkeypatch):
-    block.residual[2].padding_mode = "circular"
-    block.residual[2]._reversed_padding_repeated_twice = (1, 1, 1, 1, 0, 0)
-
-
 def _patch_a_class(block, monkeypatch):
     monkeypatch.setattr(torch.nn.SiLU, "forward", lambda self, x: x.relu())
 
@@ -291,9 +235,7 @@ def _rebuild(block, monkeypatch):
 
 
 @pytest.mark.every_pair
-@pytest.mark.parametrize(
-    "alter", [_hook, _wrap, _seamless, _patch_a_class, _patch_torchs_convolution, _rescale, _rebuild]
-)
+@pytest.mark.parametrize("alter", [_hook, _wrap, _patch_a_class, _patch_torchs_convolution, _rescale, _rebuild])
 def test_an_altered_block_runs_as_stock(wan, alter, monkeypatch):
     block, x = copy.deepcopy(wan.first_stage_model.decoder.middle[0]).to(DEVICE), normal(1, 32, 1, 3, 4)
     plain = block(x)
@@ -355,14 +297,13 @@ def test_torch_compile_traces_the_stock_blocks(wan, launches):
     ("arch", "asked", "miopen"),
     [("gfx1103", "0", False), ("gfx1201", "0", False), ("gfx1201", "1", True), ("gfx1030", "0", True)],
 )
-def test_a_declined_convolution_gets_miopen_only_where_comfyui_leaves_it_on(conv, arch, asked, miopen, monkeypatch):
+def test_torchs_convolution_gets_miopen_only_where_comfyui_leaves_it_on(conv, arch, asked, miopen, monkeypatch):
     from comfyui_amd_kernels.kernels.gpu import Gpu
-    from comfyui_amd_kernels.patches.conv import layers
+    from comfyui_amd_kernels.patches.conv import calls
 
     monkeypatch.setenv("COMFYUI_ENABLE_MIOPEN", asked)
-    conv.groups, conv.weight.data = 4, conv.weight[:, :1]
-    with pack() as scope, monkeypatch.context() as patch:
-        patch.setattr(layers, "gpu_of", lambda device: Gpu.named(device, arch))
+    with pack(kernel="eager") as scope, monkeypatch.context() as patch:
+        patch.setattr(calls, "gpu_of", lambda device: Gpu.named(device, arch))
         conv(normal(1, 4, 3, 3))
         patch.setattr(torch.version, "hip", "7.0")
         patch.setattr(torch.backends.cudnn, "enabled", True)  # as another pack might
@@ -373,16 +314,19 @@ def test_a_declined_convolution_gets_miopen_only_where_comfyui_leaves_it_on(conv
     assert scope.torch_convolutions == [True, miopen, miopen]
 
 
-@pytest.mark.parametrize(("kernel", "miopen"), [("auto", [True]), ("triton", [])])
-def test_auto_leaves_rdna2_to_miopen(conv, kernel, miopen, monkeypatch):
-    from comfyui_amd_kernels.kernels.gpu import Gpu
-    from comfyui_amd_kernels.patches.conv import layers
+def test_miopen_is_timed_like_any_peer_but_searches_for_the_timed_cases_alone(monkeypatch):
+    from comfyui_amd_kernels.ops import peers
+    from comfyui_amd_kernels.ops.conv import CONV, DEPTHWISE_CONV
+    from comfyui_amd_kernels.ops.sample import Sample
+    from comfyui_amd_kernels.patches import selftest
+    from comfyui_amd_kernels.selftest.peers import child_environment
 
-    monkeypatch.setattr(layers, "gpu_of", lambda device: Gpu.named(device, "gfx1030"))
-    with pack(kernel=kernel) as scope:
-        conv(normal(1, 4, 3, 3))
-    assert scope.torch_convolutions == miopen
-    assert (("conv", "triton") in scope.served) == (not miopen)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)  # as ComfyUI leaves it on RDNA2
+    monkeypatch.setattr(peers, "current", selftest._peers())
+    for case in (*CONV.cases, *DEPTHWISE_CONV.cases):
+        assert case.build(Sample("meta", torch.float16))["miopen"] == (case.use == "time")
+    assert child_environment()["MIOPEN_FIND_ENFORCE"] == "NONE"
 
 
 def test_no_case_of_the_self_test_can_start_miopen(monkeypatch):
@@ -399,7 +343,7 @@ def test_no_case_of_the_self_test_can_start_miopen(monkeypatch):
             formula(CONV.problem(**call))
             with pytest.raises(Declined):
                 CONV.stock("hip", call)
-    assert watch.seen == [False] * len(calls)
+    assert watch.seen and not any(watch.seen)
 
 
 @pytest.mark.every_pair

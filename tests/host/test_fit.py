@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from conv import architectures
 
 from comfyui_amd_kernels import models, patches
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
@@ -62,16 +63,37 @@ def generated(tiny, device):
 
 
 def coded(name, width, tiny, device):
-    from comfyui_amd_kernels.patches.conv.vae import bind_vae
-    from comfyui_amd_kernels.patches.runs import Binding
+    from comfyui_amd_kernels.patches.runs import Binding, bind_copy
     from comfyui_amd_kernels.testbed import vae_models
 
     binding = Binding(Setting(kernel="triton"))
-    vae = bind_vae(vae_models.vae(name, device, torch.float32, width), binding)
+    vae = bind_copy(vae_models.vae(name, device, torch.float32, width), binding)
     latent = vae.encode(torch.rand(1, 16, 16, 3))
     encoding = binding.scope.served
     vae.decode(latent)
     return encoding | binding.scope.served
+
+
+def through(builds, tiny, device):
+    """Encodes and decodes a video with each network."""
+    served = {}
+    for build in builds:
+        network = architectures.randomised(build())
+        with Scope(Setting(kernel="triton")).active() as scope:
+            latent = network.encode(torch.rand(1, 3, 9, 8, 8, device=device))
+            network.decode(latent)
+        served |= scope.served
+    return served
+
+
+def upscaled(tiny, device):
+    from spandrel import ModelLoader
+
+    from comfyui_amd_kernels.patches.runs import Binding, bind_copy
+
+    model = ModelLoader(device).load_from_state_dict(architectures.UPSCALERS["ESRGAN"]().state_dict())
+    bind_copy(model, binding := Binding(Setting(kernel="triton")))(torch.rand(1, 3, 4, 4, device=device))
+    return binding.scope.served
 
 
 def denoised(tiny, device):
@@ -94,7 +116,10 @@ RUNS = {
     "qwen_image21": (of_qwen_image21, {"fused_rows"}),
     "qwen3": (generated, {"fp8_linear"}),
     "kl_vae": (partial(coded, "flux", 32), {"conv", "vae_attention"}),
-    "wan_vae": (partial(coded, "krea2", 8), {"conv", "vae_attention"}),
+    "wan_vae": (partial(through, [architectures.wan, architectures.wan_22]), {"conv", "vae_attention"}),
+    "ltx_vae": (partial(through, [architectures.ltx]), {"conv", "image_norm"}),
+    "hunyuan_vae": (partial(through, [architectures.hunyuan]), {"conv", "vae_attention"}),
+    "esrgan": (upscaled, {"conv"}),
     "unet": (denoised, {"conv"}),
 }
 # Where a block is newer than the oldest ComfyUI that we support: a model that came with it.

@@ -113,6 +113,7 @@ def test_inputs_keep_the_order_that_saved_workflows_have(server):
         "AMDKernelsModel": ["model", "rope", "linear", "quantize", "adaln", "conv", "attention", "fusion"],
         "AMDKernelsCLIP": ["clip", "rope", "linear", "quantize", "fusion"],
         "AMDKernelsVAE": ["vae", "conv"],
+        "AMDKernelsUpscaleModel": ["upscale_model", "conv"],
     }
     assert set(FAMILIES) <= set(released["AMDKernelsModel"])
     for node, (first, *families) in released.items():

@@ -1,0 +1,99 @@
+"""The VAEs of HunyuanVideo and HunyuanVideo 1.5, whose convolutions carry two frames from chunk to chunk."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from comfy.ldm.hunyuan_video import vae_refiner as host
+from comfy.ldm.modules.diffusionmodules import model as kl
+from torch import Tensor, nn
+
+from ..fusion import images
+from ..fusion.guard import Fusion, Guard, require_none
+from ..fusion.images import BLOCK_OPS, after_frames, blank_like, group_norm, join, rms_norm
+from ..fusion.proof import Probe
+from ..internals.of_torch import children_of
+from ..patches.context import no_fallback
+from ..patches.conv import memory
+from ..patches.conv.layers import convolve
+from ..patches.undo import Patches
+from . import Model
+from .kl_vae import CLASSES
+
+# Live at the peak, in tensors of one frame's size and the model's smallest width.
+PEAKS = {"decode": 57, "encode": 47}
+_EDGES: dict[str, Any] = {"padding": ((0, 0), (1, 1), (1, 1)), "padding_mode": "replicate"}
+
+
+def _with_edges(frames: Tensor) -> Tensor:
+    """As ComfyUI carries them. torch's own padding would put the channels first."""
+    _, channels, count, height, width = frames.shape
+    padded = blank_like(frames, channels, count, height + 2, width + 2)
+    padded[..., 1:-1, 1:-1] = frames
+    padded[..., 1:-1, :: width + 1] = frames[..., :: max(width - 1, 1)]
+    padded[..., 0, :], padded[..., -1, :] = padded[..., 1, :], padded[..., -2, :]
+    return padded
+
+
+def _read_by_layer(norm: Any, x: Tensor, carried: list[Tensor] | None, to_carry: list[Tensor] | None) -> Tensor:
+    normalise = partial(group_norm if isinstance(norm, nn.GroupNorm) else rms_norm, norm)
+    video = after_frames(normalise, x, 2 if carried is None else carried.pop(0)[..., 1:-1, 1:-1])
+    if to_carry is not None:
+        to_carry.append(_with_edges(video[:, :, -2:]))
+    return video
+
+
+def _block(block: Any, x: Tensor, temb: Any = None, conv_carry_in: Any = None, conv_carry_out: Any = None) -> Tensor:
+    require_none(temb=temb, conv_shortcut=children_of(block).get("conv_shortcut"))
+    read = partial(_read_by_layer, carried=conv_carry_in, to_carry=conv_carry_out)
+    shortcut = children_of(block).get("nin_shortcut")
+    with no_fallback():  # the stock block could not start from lists that are half updated
+        h = read(block.norm2, convolve(block.conv1.conv, read(block.norm1, x), **_EDGES))
+        return join(block.conv2.conv, h, shortcut and shortcut.conv, x, **_EDGES)
+
+
+def _carries(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return x.ndim == 5 and type(block.conv1) is kl.CarriedConv3d
+
+
+def _probe_chunks(probe: Probe, x: Tensor, **_: Any) -> None:
+    carried = None
+    for frames, to_carry in ((1, []), (1, []), (3, None)):  # type: ignore[var-annotated]
+        probe.call(x=probe.pixels(x, frames), conv_carry_in=carried, conv_carry_out=to_carry)
+        carried = to_carry
+
+
+def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
+    def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
+        guard = guards[WHOLE[way]]
+        model: Any = getattr(vae, f"{way}r", None)
+        if type(model) is not guard.owner or len(shape) != 5 or not model.refiner_vae:
+            return None
+        per_pixel = PEAKS[way] * min(model.block_out_channels)
+        return memory.of_video(model, guard, guards.values(), per_pixel, way, shape, attends=1 / 16**2)
+
+    memory.add_estimate(patches, peak)
+
+
+def _of(name: str) -> str:
+    return f"{host.__name__}:{name}"
+
+
+_fusion = images.fusions_among(
+    *CLASSES, *map(_of, ("Encoder", "Decoder", "DnSmpl", "UpSmpl", "RMS_norm")),
+    "comfy.ldm.models.autoencoder:DiagonalGaussianRegularizer",
+)  # fmt: skip
+WHOLE = {
+    "encode": _fusion("Hunyuan VAE encoder", _of("Encoder"), images.whole_encoder, None, (), dry_run=True),
+    "decode": _fusion("Hunyuan VAE decoder", _of("Decoder"), images.whole_decoder, None, (), ("z",), dry_run=True),
+}
+MODEL = Model(
+    "Hunyuan VAE",
+    (_of("Encoder"), _of("Decoder")),
+    (
+        _fusion("Hunyuan VAE block", f"{kl.__name__}:ResnetBlock", _block, _probe_chunks, BLOCK_OPS, applies=_carries),
+        _fusion("RMS norm", _of("RMS_norm"), images.norm_alone, images.probe_pixels, (), applies=images.in_known_model),
+        *WHOLE.values(),
+    ),
+    _install,
+)

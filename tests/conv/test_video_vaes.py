@@ -1,0 +1,73 @@
+"""What the video VAEs keep from chunk to chunk, and the memory that they ask for."""
+
+import importlib
+
+import pytest
+import torch
+from conv import architectures
+from conv.architectures import as_vae, randomised
+from conv.watching import assert_all_ours, normal, pack
+from host.helpers import Allocations
+
+from comfyui_amd_kernels.kernels.conv.weights import ReorderPlan
+from harness import DEVICE, Draw, seeds
+
+pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference")
+
+
+@pytest.fixture
+def chunk_bytes(comfyui, monkeypatch):
+    def limit(size):
+        host = importlib.import_module("comfy.ldm.lightricks.vae.causal_video_autoencoder")
+        for name in ("MIN_CHUNK_SIZE", "MAX_CHUNK_SIZE"):
+            monkeypatch.setattr(host, name, size)
+
+    return limit
+
+
+@seeds(4)
+def test_ltx_gives_stocks_video_however_it_is_cut_into_chunks(seed, chunk_bytes, few_launches):
+    draw = Draw(seed)
+    conditioned = draw.chance()
+    network = randomised(
+        architectures.ltx(causal_decoder=seed % 4 == 3, timestep_conditioning=conditioned, decode_noise_scale=0)
+    )
+    chunk_bytes(draw.pick(1, 2, 3) * 8 * 4 * 4 * 4)
+    latent = normal(1 if conditioned else 2, 128, draw.pick(3, 4, 5), 2, 2)
+    assert_all_ours(lambda: network.decode(latent), "LTX VAE block", "LTX VAE decoder")
+
+
+# The smallest width that each takes here, and its latent's channels, pixels and frames for one of the latent's.
+SIZES = {"wan2.2": (16, 48, 16, 4), "ltx": (8, 128, 32, 8), "hunyuan": (32, 16, 8, 4), "hunyuan1.5": (8, 32, 16, 4)}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_the_estimate_covers_the_peak_and_hardly_grows_with_length(name, chunk_bytes, no_launches, monkeypatch):
+    from comfyui_amd_kernels.patches.conv import memory
+    from comfyui_amd_kernels.testbed import vae_models
+
+    (width, channels, scale, frames), side = SIZES[name], 64 if name == "ltx" else 32
+    network = vae_models.network(lambda: vae_models.NETWORKS[name](width), DEVICE)
+    vae = as_vae(network, 3, upscale_ratio=(None, scale, scale))
+    chunk_bytes(2 * width * side**2 // 16 * 4)
+    # At this size, the terms that do not grow with the pixels would hide the rest.
+    monkeypatch.setattr(ReorderPlan, "__call__", lambda plan, weight: weight)
+    monkeypatch.setattr(network, "parameters", lambda: [torch.empty(0)], raising=False)
+    for part in (network.encoder, network.decoder):
+        monkeypatch.setattr(part, "parameters", network.parameters)
+    monkeypatch.setattr(memory, "FIXED", 0)
+
+    def shape(way, length):
+        small = (1, channels, length, side // scale, side // scale)
+        return small if way == "decode" else (1, 3, (length - 1) * frames + 1, side, side)
+
+    with pack():
+        for way in ("decode", "encode"):
+            x = torch.zeros(shape(way, 7), device=DEVICE)
+            out = {"output_buffer": x.new_empty(1, 3, 49, side, side)} if (name, way) == ("ltx", "decode") else {}
+            getattr(network, way)(torch.zeros(shape(way, 2), device=DEVICE))  # the guards compare their blocks
+            with Allocations() as used:
+                getattr(network, way)(x, **out)
+            told, longer = (memory._needed(vae, way, shape(way, length), torch.float32) for length in (7, 8))
+            assert 1.2 * used.peak < told < 3 * used.peak, (way, told / used.peak)
+            assert longer < 1.1 * told
