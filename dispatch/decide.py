@@ -100,6 +100,8 @@ def decide(op: Op, call: Call, scope: Scope, signature: Hashable = None) -> Deci
     """Raises `ValueError` for shapes that do not fit."""
     gpu, signature = _gpu(call), signature or _signature(op, call)
     kernel = _kernel(op, gpu, scope)
+    if part := _part_set_to_eager(op, call, scope):
+        return _first_willing(op, call, "eager", Ranking(FALLBACKS, f"{part} is set to eager"))
     if kernel == "eager":
         return _first_willing(op, call, kernel, Ranking(FALLBACKS, "set to eager"))
     try:
@@ -149,6 +151,8 @@ def ours_leads(op: Op, x: Tensor, rows: int) -> bool:
 
 def _rank(op: Op, gpu: Gpu, dtype: torch.dtype, size: str, scope: Scope) -> Ranking:
     kernel, reason = _kernel(op, gpu, scope), f"set to {scope.setting.kernel_for(op.family)}"
+    if part := _part_set_to_eager(op, {}, scope):
+        return Ranking(FALLBACKS, f"{part} is set to eager")
     if kernel == "eager":
         return Ranking(FALLBACKS, reason)
     verdict = _pinned_verdict(op, gpu, dtype, scope)
@@ -164,6 +168,13 @@ def _gpu(call: Call) -> Gpu:
 def _kernel(op: Op, gpu: Gpu, scope: Scope) -> str:
     kernel = scope.setting.kernel_for(op.family)
     return "triton" if kernel == "auto" and gpu.arch == INTERPRETER else kernel
+
+
+def _part_set_to_eager(op: Op, call: Call, scope: Scope) -> str | None:
+    """A fused step does the work of another family too, and a node's override for that family holds for it."""
+    is_adaptive_norm = op.name == "fused_rows" and call.get("norm") and call.get("scale") is not None
+    part = "rope" if op.name.startswith("fused_rope") else "adaln" if is_adaptive_norm else ""
+    return part if scope.setting.overrides.get(part) == "eager" else None
 
 
 def stored_verdict(op: Op, gpu: Gpu, dtype: torch.dtype | None, scope: Scope) -> Verdict:

@@ -74,8 +74,8 @@ def current_scope() -> Scope:
     return _active.get() or _ambient
 
 
-def renew_ambient_scope() -> Scope:
-    """Begins a new run for the calls that no node covers."""
+def renew_ambient_scope(setting: Setting | None = None) -> Scope:
+    """Begins a new run for the calls that no node covers. They keep their setting unless one is given."""
     global _ambient
-    _ambient = Scope()
+    _ambient = Scope(setting or _ambient.setting)
     return _ambient

@@ -17,7 +17,10 @@ from .undo import Patches
 log = logging.getLogger("comfyui_amd_kernels")
 
 # Each has an `install(patches: Patches)`, and is imported only inside ComfyUI.
-MODULES = "runs rope linear lora logits selftest attention fusion input_act conv upscale".split()
+MODULES = (
+    "runs", "rope", "linear", "lora", "logits", "selftest", "attention", "fusion", "input_act", "conv", "upscale",
+    "prompts",
+)  # fmt: skip
 
 _installed: dict[str, Patches] = {}
 

@@ -3,7 +3,7 @@
 import copy
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
 from ..dispatch.scope import Scope, Setting, current_scope, renew_ambient_scope
+from .records import current_stage
 from .undo import Patches
 
 KEY = "amd_kernels"
@@ -24,8 +25,8 @@ _state: ContextVar[dict[str, Any] | None] = ContextVar("amd_kernels_run_state", 
 class Binding:
     """A node's setting, on the model that it hands on and on every later clone of that."""
 
-    def __init__(self, setting: Setting, model: str = "") -> None:
-        self.setting, self.model = setting, model
+    def __init__(self, setting: Setting, model: str = "", node: str | None = None) -> None:
+        self.setting, self.model, self.node = setting, model, node
         self.scope = Scope(setting)  # of the latest run
         self.prompt: str | None = None  # that the latest run was part of
 
@@ -60,15 +61,22 @@ def begin_run(binding: Binding | None) -> Iterator[None]:
     state: dict[str, Any] = {}
     token = _state.set(state)
     try:
-        if binding is None:
-            yield
-        else:
+        if binding:
             binding.renew_scope()
-            with binding.scope.active():
-                yield
+        with binding.scope.active() if binding else nullcontext():
+            _join_stage(binding)
+            yield
     finally:
         state.clear()
         _state.reset(token)
+
+
+def _join_stage(binding: Binding | None) -> None:
+    if stage := current_stage.get():
+        scope = current_scope()
+        stage.served, stage.scope, stage.setting = stage.all_served(), scope, scope.setting
+        if binding:
+            stage.node = binding.node
 
 
 def run_state() -> dict[str, Any] | None:

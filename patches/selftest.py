@@ -1,8 +1,9 @@
 """ComfyUI's side of the self-test: its user directory, progress bar, cancel button, queue and GPU memory."""
 
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ from weakref import WeakKeyDictionary
 import comfy.model_base
 import comfy.model_management
 import comfy.ops
-import comfy.utils
 import folder_paths
 import torch
 from comfy.ldm.modules import attention
@@ -28,7 +28,7 @@ from ..selftest.host import Host
 from ..selftest.peers import of_this_process
 from ..selftest.schedule import Progress
 from ..selftest.task import Task
-from . import needs
+from . import needs, records
 from .context import holding
 from .runs import KEY
 from .undo import Patches
@@ -36,6 +36,7 @@ from .undo import Patches
 _for_inference: dict[torch.device, float] = {}  # the bytes that the last load left free for its run
 _needs: WeakKeyDictionary[Any, tuple[object, list[Task]]] = WeakKeyDictionary()  # by patcher
 _making_room: ContextVar[bool] = ContextVar("amd_kernels_making_room", default=False)
+_unload_is_ours = threading.Event()
 
 
 def host_facts() -> dict[str, str]:
@@ -61,14 +62,35 @@ def _busy() -> bool:
 
 
 def _new_progress() -> Progress:
-    bar = comfy.utils.ProgressBar(1) if _has_prompts() else None  # outside a prompt, it has no node to show on
+    """The page shows the wait on the node. ComfyUI's own bar there would read as the sampler's steps."""
+    node = getattr(get_executing_context(), "node_id", None)
 
     def show(done: int, total: int) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        if bar:
-            bar.update_absolute(done, total)
+        for testing in service.status()["testing"][:1]:
+            _show_wait({"node": node, "op": testing["op"], "ops": testing["ops"]})
 
     return show
+
+
+def _show_wait(testing: dict[str, Any] | None = None) -> None:
+    if (record := records.current.get()) and record.testing != testing:
+        record.testing, record.has_waited = testing, True
+        running_server().send_sync("amd_kernels.testing", {"prompt_id": record.id, "testing": testing})
+
+
+def _unload() -> None:
+    """On the thread that runs prompts, so that none is running."""
+    if server := running_server():
+        _unload_is_ours.set()
+        server.prompt_queue.set_flag("unload_models", True)
+
+
+def _unload_all(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A quantized weight that is moved outside inference mode may not load again."""
+    with torch.inference_mode() if _unload_is_ours.is_set() else nullcontext():
+        _unload_is_ours.clear()
+        return original(*args, **kwargs)
 
 
 def _dynamic_models(gpu: Gpu, in_use: bool) -> list[Any]:
@@ -165,7 +187,10 @@ def install(patches: Patches) -> None:
     peers.current = _peers()
     patches.wrap(comfy.model_management, "load_models_gpu", _load_models)
     patches.wrap(comfy.model_management, "free_memory", _free_memory)
+    patches.wrap(comfy.model_management, "unload_all_models", _unload_all)
     patches.callback(service.set_host, Host())
     check_cancel = comfy.model_management.throw_exception_if_processing_interrupted
     usual_tasks = _usual_tasks if running_server() else None
-    service.set_host(Host(_new_progress, _busy, _promised, _held, _prompt, check_cancel, usual_tasks))
+    service.set_host(
+        Host(_new_progress, _busy, _promised, _held, _prompt, check_cancel, usual_tasks, _show_wait, _unload)
+    )

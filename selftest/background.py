@@ -7,12 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..children import compilers
-from ..dispatch.store import INTERPRETER
-from ..dispatch.verdicts import FAILED, PASSED, SKIPPED
 from ..kernels.gpu import Gpu
 from . import peers, room
+from .again import Again
 from .host import Host
-from .results import gpus, krea2_tasks, stored_tasks, usual_dtype
 from .schedule import SCHEDULES, Schedule, schedule_for
 from .task import Task
 from .timing import is_busy
@@ -21,7 +19,6 @@ log = logging.getLogger("comfyui_amd_kernels")
 
 POLL_SECONDS = 0.5
 QUIET_SECONDS = 2  # of idleness before anything starts: prompts come in bursts
-_AGAIN = (PASSED, SKIPPED, FAILED)
 
 
 class _Wanted(Exception):
@@ -35,18 +32,21 @@ class Background:
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
         self._usual: dict[Gpu, list[Task]] | None = None
-        self._again: dict[Gpu, list[Task]] | None = None
-        self.testing_again = False
+        self._has_unloaded = False
+        self.again: Again | None = None  # the latest
         if host.usual_tasks:
             self._start()
 
     def test_again(self) -> bool:
         with self._lock:
-            if self.testing_again:
+            if self.again and self.again.state == "running":
                 return False
-            self.testing_again = True
+            self.again, self._has_unloaded = Again(), False
             self._start()
         return True
+
+    def stop_testing_again(self) -> bool:
+        return bool(self.again and self.again.end("stopped"))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -63,16 +63,18 @@ class Background:
         while not self._stopping.wait(POLL_SECONDS):
             try:
                 self._give_way()
-                if self.testing_again:
-                    self._test_again()
+                if (again := self.again) and again.state == "running":
+                    self._test_again(again)
                 elif time.monotonic() - quiet_since >= QUIET_SECONDS:
                     self._test_what_is_due()
             except _Wanted:
-                quiet_since = time.monotonic()
+                quiet_since, self._has_unloaded = time.monotonic(), False
             except Exception:  # every test still runs when a model needs it
                 log.exception("AMD Kernels: testing in the background has stopped")
                 with self._lock:
-                    self.testing_again, self._again, self._thread = False, None, None
+                    self._thread = None
+                    if self.again:
+                        self.again.end("failed")
                 return
 
     def _give_way(self, done: int = 0, total: int = 0) -> None:
@@ -108,17 +110,19 @@ class Background:
             compilers.precompile(schedule.launches(tasks, ("bench", "compile")), self._give_way)
         log.info("AMD Kernels: the tests have finished%s", f", but for {len(left)} that are put off" * bool(left))
 
-    def _test_again(self) -> None:
-        if self._again is None:
-            self._again = _everything_tested()
-        for gpu, tasks in self._again.items():
-            schedule = schedule_for(gpu)
-            try:
-                schedule.run(list(tasks), self._give_way, schedule.for_idle_times, redo=_AGAIN, finished=tasks.remove)
-            finally:
-                schedule.close(patiently=False)
-            tasks.clear()  # the status says why any is put off
-        self.testing_again, self._again = False, None
+    def _test_again(self, again: Again) -> None:
+        def give_way(done: int, total: int) -> None:
+            self._give_way()
+            if again.state != "running":
+                raise _Wanted
+
+        again.go_on(give_way, self._make_room)
+
+    def _make_room(self) -> None:
+        """Once, until the host has been at work again. The user has asked for these tests, and models come back."""
+        if not self._has_unloaded:
+            self._has_unloaded = True
+            self._host.unload()
 
 
 def _obstacle(gpu: Gpu, held: float) -> str | None:
@@ -128,13 +132,3 @@ def _obstacle(gpu: Gpu, held: float) -> str | None:
         if not (room.is_mostly_anothers(gpu, held) or is_busy(gpu.device)):
             return None
     return "another program is using the GPU"
-
-
-def _everything_tested() -> dict[Gpu, list[Task]]:
-    """On a machine where nothing has been, Krea2's ops."""
-    cards = [gpu for gpu in gpus() if gpu.arch != INTERPRETER]
-    work = {
-        gpu: list(dict.fromkeys([*stored_tasks(gpu), *schedule_for(gpu).for_runs, *schedule_for(gpu).for_idle_times]))
-        for gpu in cards
-    }
-    return work if any(work.values()) else {gpu: krea2_tasks(usual_dtype(gpu)) for gpu in cards[:1]}

@@ -18,3 +18,5 @@ class Host:
     check_cancel: Callable[[], None] = lambda: None  # raises, once the user has cancelled
     # What most runs will need. With this, the tests go on in the background whenever the host is idle.
     usual_tasks: Callable[[], dict[Gpu, list[Task]]] | None = None
+    end_progress: Callable[[], None] = lambda: None  # after each wait, however it ended
+    unload: Callable[[], None] = lambda: None  # asks it to take its idle models off the GPU, soon

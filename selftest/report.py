@@ -1,6 +1,5 @@
 """What a bug report needs, and nothing that says who sent it."""
 
-import getpass
 import os
 import platform
 import re
@@ -17,14 +16,12 @@ from ..dispatch.store import store_for
 from ..display import format_table
 from ..internals.fit import left_out, probe_names
 from ..kernels.gpu import Gpu, triton_version
+from .anonymous import anonymous
+from .health import stock_faults, troubles
 from .results import choices, format_choices, gpus
-from .schedule import SCHEDULES
-from .toolchain import known_trouble
 
 _VARIABLES = re.compile(r"(AMD|COMFYUI|CUDA|GPU|HIP|HIPBLASLT|HSA|MIOPEN|PYTORCH|ROCBLAS|ROCR|TORCH|TRITON)_")
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|URL")
-# Folder names may hold spaces and brackets, so a path runs from its first slash to the end of its last one's word.
-_PATH = re.compile(r"[^\s'\"=]*[/\\](?:.*[/\\])?[^\s,]*(?: \w+(?=$|['\",]))?")
 
 
 def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -36,7 +33,7 @@ def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
     cards = []
     for gpu in gpus():
         rows = [
-            row | {"reason": _anonymous(row["reason"]), "failures": _all_anonymous(row["failures"])}
+            row | {"reason": anonymous(row["reason"]), "failures": _all_anonymous(row["failures"])}
             for row in choices(gpu)
         ]
         name = store_for(gpu).key["gpu"]
@@ -46,7 +43,8 @@ def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
         "environment": _all_anonymous({name: os.environ[name] for name in variables}),
         "gpus": cards,
         "left_out": _all_anonymous(left_out()),
-        "traps": [_anonymous(trap) for trap in dict.fromkeys(_traps())],
+        "traps": [anonymous(trap) for trap in dict.fromkeys(_traps())],
+        "stock_faults": list(stock_faults()),
     }
 
 
@@ -74,7 +72,7 @@ def _version() -> str:
 
 
 def _traps() -> Iterator[str]:
-    for trouble in filter(None, (known_trouble(), *(schedule.trouble for schedule in list(SCHEDULES.values())))):
+    for trouble in troubles():
         yield f"None of our kernels can run. {trouble.cause} {trouble.remedy}"
     if "HSA_OVERRIDE_GFX_VERSION" in os.environ:
         yield "HSA_OVERRIDE_GFX_VERSION is set: kernels are compiled for the card it names, not for the real one."
@@ -108,12 +106,5 @@ def _amd_traps(gpu: Gpu, triton: str) -> Iterator[str]:
         yield "Windows resets a GPU that spends about 2 s in one kernel."
 
 
-def _anonymous(text: str) -> str:
-    text = _PATH.sub("<path>", text)
-    with suppress(OSError, KeyError, ImportError):  # not every user has a name
-        text = re.sub(rf"\b{re.escape(getpass.getuser())}\b", "<user>", text, flags=re.IGNORECASE)
-    return text
-
-
 def _all_anonymous(texts: Mapping[str, str]) -> dict[str, str]:
-    return {name: _anonymous(text) for name, text in texts.items()}
+    return {name: anonymous(text) for name, text in texts.items()}

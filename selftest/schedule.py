@@ -85,11 +85,11 @@ class Schedule:
         """
         queue, deadline = deque(tasks), time.monotonic() + seconds
         exams: dict[str, Exam] = {}
-        done, total = 0, sum(len(task.checks()) for task in queue)
+        done, total, ops = 0, sum(len(task.checks()) for task in queue), len(queue)
 
         def tick() -> None:
             shown = {"task": str(queue[0]), "done": min(done, total), "total": total}
-            self.testing = {"device": str(self.gpu.device), **shown}
+            self.testing = {"device": str(self.gpu.device), **shown, "op": ops - len(queue) + 1, "ops": ops}
             progress(min(done, total), total)
 
         def count() -> None:

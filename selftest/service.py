@@ -60,7 +60,8 @@ def status() -> dict[str, Any]:
     schedules = list(SCHEDULES.values())
     return {
         "testing": [testing for each in schedules if (testing := each.testing)],
-        "testing_again": _background.testing_again,
+        "testing_again": bool((again := _background.again) and again.state == "running"),
+        "again": again and again.status(),
         "put_off": [
             {"device": str(each.gpu.device), "task": name, "reason": reason}
             for each in schedules
@@ -79,6 +80,11 @@ def test_again() -> bool:
     A candidate that stopped the machine is not repeated.
     """
     return _background.test_again()
+
+
+def stop_testing_again() -> bool:
+    """The verdicts that it has reached stay. False if it was not under way."""
+    return _background.stop_testing_again()
 
 
 def lacks_verdicts(gpu: Gpu, tasks: Iterable[Task]) -> bool:
@@ -165,6 +171,8 @@ def _wait_for(schedule: Schedule, tasks: list[Task]) -> None:
         schedule.run(tasks, _host.new_progress(), schedule.for_runs, round(WAIT_SECONDS - before))
     except Exception as error:  # a run that stock completes must not end here. ComfyUI's cancel is no `Exception`.
         schedule.for_runs.defer(schedule.untested(tasks), summary(error))
+    finally:
+        _host.end_progress()
     _waited.clear()
     _waited[prompt] = before + time.monotonic() - start
     for task in () if schedule.trouble else tasks:

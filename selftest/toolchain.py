@@ -21,7 +21,7 @@ from ..dispatch.candidates import triton_fault
 from ..kernels.gpu import INTERPRETED, Gpu, is_zluda
 from .supplies import supply
 
-__all__ = ["Trouble", "diagnose", "known_trouble", "preflight", "supply"]
+__all__ = ["Trouble", "diagnose", "get_triton", "known_trouble", "preflight", "supply"]
 
 WINDOWS = sys.platform == "win32"
 FIRST_FOR_AMD = Version("3.5.1.post23")  # earlier releases of triton-windows look for a Linux library
@@ -66,11 +66,11 @@ def known_trouble() -> Trouble | None:
         if all(is_zluda(torch.cuda.get_device_name(index)) for index in range(torch.cuda.device_count())):
             return _not_rocm("torch reaches the GPU through ZLUDA, which hides what kind of card it is.")
     if fault := triton_fault():
-        return Trouble(f"{fault}.", _get_triton())
+        return Trouble(f"{fault}.", get_triton())
     if torch.version.hip:
         with suppress(metadata.PackageNotFoundError):
             if (version := Version(metadata.version("triton-windows"))) < FIRST_FOR_AMD:
-                return Trouble(f"triton-windows {version} cannot use an AMD card.", _get_triton())
+                return Trouble(f"triton-windows {version} cannot use an AMD card.", get_triton())
     return None
 
 
@@ -91,7 +91,7 @@ def diagnose(error: str) -> Trouble:
         remedy = f"Copy the libs folder of any Python {sysconfig.get_python_version()} into {sys.base_prefix}."
         return Trouble("Python's libs folder is missing, and Triton links against it.", remedy)
     if says(_missing(r"hip[/\\]hip_runtime\.h")):
-        return Trouble("This Triton comes without HIP's headers.", _get_triton())
+        return Trouble("This Triton comes without HIP's headers.", get_triton())
     if says(r"Failed to find C compiler"):
         return Trouble("There is no C compiler, and Triton needs one.", _get_compiler())
     if says(_missing(r"(std(lib|io|int|def)|assert|limits|windows)\.h")):
@@ -109,13 +109,13 @@ def diagnose(error: str) -> Trouble:
     if known := known_trouble():
         return known
     if says(r"cannot locate (lib)?amdhip64|Unknown backend device 'amd'|0 active drivers"):
-        return Trouble("Triton does not find ROCm.", _get_triton())
+        return Trouble("Triton does not find ROCm.", get_triton())
     if denied := says(r"(Errno (13|30)|WinError 5)\] .*"):
         cause = f"Triton may not use one of its files ({denied[0].partition('] ')[2].strip()})."
         return Trouble(cause, "Set TRITON_CACHE_DIR to a folder that you can write to.")
     lines = [line.strip() for line in error.splitlines() if line.strip()] or ["no message"]
     telling = next((line for line in lines if re.search(r"\berror: ", line)), lines[0])
-    return Trouble(f"Triton cannot run a trivial kernel ({telling[:300]}).", _get_triton())
+    return Trouble(f"Triton cannot run a trivial kernel ({telling[:300]}).", get_triton())
 
 
 def _missing(header: str) -> str:
@@ -135,10 +135,10 @@ def _unsupported(arch: str) -> Trouble:
     cause = f"This Triton does not support {arch}."
     if not arch.startswith("gfx10"):
         return Trouble(cause, "Install a later Triton, once one supports this card.")
-    return Trouble(cause, _get_triton() if WINDOWS else "Install a torch that comes with Triton 3.8 or earlier.")
+    return Trouble(cause, get_triton() if WINDOWS else "Install a torch that comes with Triton 3.8 or earlier.")
 
 
-def _get_triton() -> str:
+def get_triton() -> str:
     if WINDOWS:
         return f"Run: {_pip(WINDOWS_TRITON)}"
     build = " (a ROCm build: triton-rocm or pytorch-triton-rocm)" if torch.version.hip else ""

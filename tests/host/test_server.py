@@ -83,7 +83,8 @@ def test_prompt_to_image_without_a_model_node(server, tiny):
     result = server.run(graph)
 
     assert result["latent"]["value"].isfinite().all()
-    assert result["latent"]["ambient"]
+    sampling = result["latent"]["stages"][0]
+    assert sampling["name"] == "Sampling" and sampling["node"] is None and sampling["served"]
     # On a GPU, `auto` may find that the host's kernels are the faster ones.
     assert result["latent"]["launches"] or torch.cuda.is_available()
     assert result["outputs"][clip[0]]["text"] == ["qwen3vl_4b (not quantized): auto"]
@@ -137,8 +138,10 @@ def test_two_copies_without_triton(tiny, tmp_path):
         nodes = {label: graph.add("AMDKernelsModel", model=model, **SETTINGS[label]) for label in ("triton", "eager")}
         for label, node in nodes.items():
             graph.report(label, graph.sample(node))
-        result = server.run(graph)
+        result, health = server.run(graph), server.request("/amd_kernels/report")["health"]
 
+    assert health["state"] == "broken" and "libtriton did not load" in health["line"]
+    assert "Install the" in health["remedy"]
     assert difference(result["triton"]["value"], result["eager"]["value"]) < 0.02
     assert "triton" not in implementations(result["triton"], nodes["triton"])
     (line,) = (line for line in server.log.splitlines() if "AMD Kernels: serving" in line)

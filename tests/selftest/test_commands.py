@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_amd_kernels.cli import main as cli
-from comfyui_amd_kernels.selftest.report import _anonymous
+from comfyui_amd_kernels.selftest.anonymous import anonymous
 from comfyui_amd_kernels.testbed.comfyui import find_comfyui
 
 from .altered import ROOT, Program, alter, launches
@@ -138,7 +138,21 @@ def test_report_as_json(tmp_path, capsys):
     ],
 )
 def test_no_path_reaches_a_report(text):
-    assert not re.search("Ann|Lee", _anonymous(text))
+    assert not re.search("Ann|Lee", anonymous(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("cannot copy /home/Ann/a.so to /tmp/b.so: disk full", "cannot copy <path> to <path>: disk full"),
+        (r"'C:\Ann Lee\a' is newer than 'D:\b c\d', so it stays", "'<path>' is newer than '<path>', so it stays"),
+        (r"no access to C:\Users\Ann Mary Lee", "no access to <path>"),
+        ("/home/Ann Mary Lee is not writable", "<path> is not writable"),
+        (r"C:\Users\Ann van der Lee\x.py failed with 3", "<path> failed with 3"),
+    ],
+)
+def test_the_words_around_a_path_stay(text, left):
+    assert anonymous(text) == left
 
 
 @pytest.mark.parametrize("arguments", [["--op", "nonesuch"], ["--device", "99"], ["--user-directory", "nonesuch"]])

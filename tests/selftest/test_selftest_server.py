@@ -75,13 +75,13 @@ def test_the_wait_shows_progress_and_can_be_cancelled(faulty):
     async def queue_and_watch():
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=me") as socket:
             prompt = server.request("/prompt", {"prompt": sampling().nodes, "client_id": "me"})["prompt_id"]
-            while (message := await socket.receive_json(timeout=PATIENCE))["type"] != "progress":
+            while (message := await socket.receive_json(timeout=PATIENCE))["type"] != "amd_kernels.testing":
                 pass
-            return prompt, message["data"]
+            return prompt, message["data"]["testing"]
 
     prompt, progress = asyncio.run(queue_and_watch())
     assert "AMD Kernels: testing" in server.log
-    assert progress["value"] == 0 and sampling().nodes[progress["node"]]["class_type"] == "KSampler"
+    assert progress["op"] == 1 and sampling().nodes[progress["node"]]["class_type"] == "KSampler"
     server.request("/interrupt", {})
     history = wait_for(lambda: server.request(f"/history/{prompt}").get(prompt))
     assert "execution_interrupted" in [kind for kind, _ in history["status"]["messages"]]

@@ -2,16 +2,23 @@
 
 import json
 import shutil
+import uuid
 from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+sync_api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+expect = sync_api.expect
 
 PATIENCE = 180_000  # ms
-NO_CHROMIUM = "no Chromium on PATH: on Debian, apt-get install chromium"
+SIDE = 16  # of a picture
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _FLAGS += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # nothing but our server
 _SETTINGS = {
     "Comfy.TutorialCompleted": True,
-    "Comfy.Workflow.Persist": False,
+    "Comfy.Workflow.Persist": True,
     "Comfy.Minimap.Visible": False,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.VersionCompatibility.DisableWarnings": True,
@@ -20,19 +27,26 @@ _SETTINGS = {
 }
 _CENTRE = (640, 220)  # clear of the panel and of toasts
 _GRAPHS = "[app.rootGraph, ...app.rootGraph.subgraphs.values()]"
-
-
-def find_chromium():
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+_TOGGLES = """app.rootGraph.nodes.flatMap(node => (node.widgets ?? [])
+    .filter(widget => widget.label === "AMD kernels" || node.title === "AMD kernels")
+    .filter(widget => node.getSlotFromWidget(widget)?.link == null)
+    .map(widget => [node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10]))"""
 
 
 @contextmanager
 def open_browser():
-    from playwright.sync_api import expect, sync_playwright
-
+    if not (chromium := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("no Chromium on PATH: on Debian, apt-get install chromium")
     expect.set_options(timeout=PATIENCE / 3)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS)
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+
+
+def link_packs(folder, *names, **others):
+    """Into a server's custom_nodes: these packs of the browser tests, and `others` by their paths."""
+    (folder / "custom_nodes").mkdir()
+    for name, path in ({name: Path(__file__).parent / name for name in names} | others).items():
+        (folder / "custom_nodes" / name).symlink_to(path, target_is_directory=True)
 
 
 class Editor:
@@ -46,13 +60,22 @@ class Editor:
         self.page.on("console", lambda line: "AMDKernels" in line.text and self.errors.append(line.text))
         self.page.on("dialog", lambda dialog: dialog.accept())  # on leaving unsaved workflows
         self.panel = self.page.locator(".amdk-panel")
+        self.last_run, self.comparison = map(self.panel.get_by_label, ("Last run", "Comparison"))
         self.load_page()
 
     def load_page(self):
         """And opens the panel."""
         self.page.goto(self.server.url)
         self.wait("window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner")
-        self.page.get_by_role("button", name="AMD kernels", exact=True).click()
+        self.show_panel()
+
+    def show_panel(self, shown=True):
+        if self.panel.is_visible() != shown:
+            self.page.get_by_role("button", name="AMD kernels", exact=True).click()
+        expect(self.panel).to_be_visible(visible=shown)
+
+    def press(self, label):
+        self.panel.get_by_role("button", name=label, exact=True).click()
 
     def wait(self, condition, argument=None):
         self.page.wait_for_function(condition, arg=argument, polling=100)
@@ -61,7 +84,33 @@ class Editor:
         self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
 
     def open(self, workflow):
+        """In a new tab."""
         self.page.evaluate("workflow => app.loadGraphData(workflow).then(() => {})", workflow)
+
+    def reopen(self, workflow=None):
+        """Under a new id, by which the page would otherwise remember the values of widgets."""
+        self.open((workflow or self.saved()) | {"id": str(uuid.uuid4())})
+
+    def open_prompt(self, graph):
+        """A `Graph`, as a workflow in a new tab."""
+        self.page.evaluate("([nodes, name]) => app.loadApiJson(nodes, name)", [graph.nodes, uuid.uuid4().hex[:8]])
+        self.wait("count => app.rootGraph.nodes.length === count", len(graph.nodes))
+        self.set_widgets({"control_after_generate": "fixed"})
+
+    def tab(self):
+        return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+
+    def show_tab(self, name):
+        self.page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
+        self.wait("name => app.extensionManager.workflow.activeWorkflow.filename === name", name)
+
+    def close_other_tabs(self):
+        """The page slows down with each one that is open."""
+        self.page.evaluate("""async () => {
+            const store = app.extensionManager.workflow;
+            for (const workflow of [...store.openWorkflows])
+                if (!store.isActive(workflow)) await store.closeWorkflow(workflow);
+        }""")
 
     def open_from_templates(self, pack, name):
         self.command("Comfy.BrowseTemplates")
@@ -92,31 +141,67 @@ class Editor:
         })"""
         self.each_node(set_all, values)
 
+    def set_kernel(self, kernel, *types):
+        """Of our nodes of these types."""
+        assign = "(node, [kernel, types]) => types.includes(node.type) && (node.widgets[1].value = kernel)"
+        assert self.each_node(assign, [kernel, types])
+
+    def shrink(self):
+        """To a tiny picture from one step."""
+        self.each_node("node => node.type === 'ResolutionSelector' && node.graph.remove(node)")
+        self.each_node("node => node.widgets?.forEach(w => w.type === 'customtext' && (w.value = 'a'))")
+        sizes = dict.fromkeys(("width", "height", "width_1", "height_1"), SIDE)
+        self.set_widgets(sizes | {"steps": 1, "LLM_max_token": 1, "control_after_generate": "fixed"})
+
+    def delete(self, condition):
+        """Selects the root's nodes that meet it, and deletes them."""
+        self.page.evaluate(f"app.canvas.selectItems(app.rootGraph.nodes.filter({condition}))")
+        self.command("Comfy.Canvas.DeleteSelectedItems")
+
     def click_action(self):
         self.page.get_by_role("button", name="Add AMD kernels").click()
 
-    def click_toggle(self):
+    def click_toggle(self, check=True):
         """With the mouse, on the canvas. There must be just one."""
-        toggles = """app.rootGraph.nodes.flatMap(node => (node.widgets ?? [])
-            .filter(widget => widget.label === "AMD kernels" || node.title === "AMD kernels")
-            .map(widget => [node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10]))"""
-        assert len(self.page.evaluate(toggles)) == 1
+        assert len(self.page.evaluate(_TOGGLES)) == 1
         before = self.prompt()
-        self._look_at(f"{toggles}[0]")
+        self._look_at(f"{_TOGGLES}[0]")
         self.page.mouse.click(*_CENTRE)
-        assert self.prompt() != before
+        assert not check or self.prompt() != before
 
-    def run(self):
-        """Clicks Run, and returns the path of the saved image."""
+    def toggle_is_in_view(self):
+        """Whether a click there would reach the canvas, and nothing that lies over it."""
+        return self.page.evaluate(f"""() => {{
+            app.canvas.draw(true, true);
+            return document.elementFromPoint(...app.canvasPosToClientPos({_TOGGLES}[0])) === app.canvas.canvas;
+        }}""")
+
+    def queue(self):
+        """Clicks Run, and returns the prompt's id."""
         with self.page.expect_response(
             lambda answer: answer.url.endswith("/prompt") and answer.request.method == "POST"
         ) as sent:
             self.page.get_by_test_id("queue-button").click()
         answer = sent.value.json()
         assert sent.value.ok and not answer["node_errors"], answer
-        outputs = self.server.outputs(answer["prompt_id"]).values()
-        (image,) = (image for output in outputs for image in output.get("images", ()) if image["type"] == "output")
-        return self.server.folder / "output" / image["subfolder"] / image["filename"]
+        return answer["prompt_id"]
+
+    def run(self):
+        """Returns what the nodes showed."""
+        return self.server.outputs(self.queue())
+
+    def take_launches(self):
+        """Of our kernels since the last call, by name."""
+        return self.server.request("/testing/take_launches", {})
+
+    @contextmanager
+    def holding_the_sampler(self):
+        """Gives a function that waits until a sampler is being held."""
+        (hold := self.server.folder / "hold").touch()
+        try:
+            yield lambda: self.server.wait(hold.read_text)
+        finally:
+            hold.unlink()
 
     def node_status(self, name):
         """What a node shows, when its graph is the one on the screen."""

@@ -21,3 +21,20 @@ export function groupBy(items, key) {
   for (const item of items) groups.set(key(item), [...(groups.get(key(item)) ?? []), item]);
   return [...groups.values()];
 }
+
+export const note = (...text) => element("small", {}, text);
+export const warning = (...text) => element("p.amdk-warning", {}, text);
+export const button = (label, onclick) => element("button", { onclick }, label);
+
+/** Says in `message` that it has copied the text, or offers it there. */
+export async function copy(text, message) {
+  try {
+    await navigator.clipboard.writeText(text);
+    fill(message, note("Copied. It holds no prompt, path or user name."));
+  } catch {
+    // A page that is served over plain HTTP from another machine has no clipboard.
+    const box = element("textarea", { readOnly: true, rows: 8, wrap: "off" }, text);
+    message.replaceChildren(note("The browser does not allow copying here. Copy the text from this box."), box);
+    box.select();
+  }
+}

@@ -1,71 +1,62 @@
 // "Add AMD kernels": our node after every loader, and one toggle for them.
-import { place } from "./layout.js";
-import { NODES, isOurNode } from "./pack.js";
+import { bringIntoView, place, removeEmptyGroups } from "./layout.js";
+import { NODES, definitionOf, graphsOf, isOurNode } from "./pack.js";
+import { TOGGLE, wireToggle } from "./toggle.js";
 
-const TOGGLE = { name: "amd_kernels", label: "AMD kernels" };
-const BYPASS = 4;
-
-/** As one step of undo. Returns how many nodes it added, and how many outputs of loaders it found. */
+/** As one step of undo. Counts the nodes that it added, the switches that it wired, and the outputs of loaders. */
 export function addKernels(root, canvas) {
-  const counts = { added: 0, loaders: 0 };
-  const visited = new Set();
-
-  function visit(graph) {
-    if (visited.has(graph)) return; // several nodes can share one subgraph
-    visited.add(graph);
-    const outer = graph.nodes.filter((node) => node.isSubgraphNode());
-    const fresh = outer.filter((node) => !toggleOf(node.subgraph));
-    for (const node of outer) visit(node.subgraph);
-
-    const sources = graph.nodes.flatMap(loaderOutputs);
-    const bare = sources.filter(({ node, slot, type }) => !isCovered(graph, linksFrom(graph, node, slot), type));
-    const added = bare.map(insertAfter);
-    counts.loaders += sources.length;
-    counts.added += added.length;
-
-    const created = [...added];
-    const switches = added.map((node) => [node, "enabled"]);
-    if (graph !== root) {
-      switches.push(...fresh.filter((node) => toggleOf(node.subgraph)).map((node) => [node, TOGGLE.name]));
-      for (const [node, name] of switches) exposeOnOuterNode(graph, node, name);
-    } else if (added.length) {
-      const toggle = graph.nodes.find((node) => node.properties[TOGGLE.name]) ?? addToggleNode(graph, created);
-      for (const [node, name] of switches) toggle.connect(0, node, node.findInputSlot(name));
-    }
-    if (created.length)
-      place(
-        graph,
-        created,
-        bare.map(({ node }) => node),
-        TOGGLE.label,
-      );
-    for (const node of fresh) if (toggleOf(node.subgraph)) labelToggle(node);
-  }
-
   canvas.emitBeforeChange();
   try {
-    visit(root);
+    const graphs = graphsOf(root);
+    // Some templates count fewer links than they have, and a new one would take the place of an old one.
+    for (const { state, links } of graphs)
+      for (const id of links.keys()) if (id > state.lastLinkId) state.lastLinkId = id;
+    const sources = graphs.flatMap(({ nodes }) => nodes.flatMap(loaderOutputs));
+    const bare = sources.filter(
+      ({ node, slot, type }) => !isCovered(node.graph, linksFrom(node.graph, node, slot), type),
+    );
+    const added = bare.map(insertAfter);
+    const { toggle, isNew, wired } = wireToggle(root, added);
+    for (const graph of graphs) {
+      const within = (nodes) => nodes.filter((node) => node.graph === graph);
+      const created = within([...(isNew ? [toggle] : []), ...added]);
+      const near = within([...bare.map(({ node }) => node), ...wired]).filter((node) => !created.includes(node));
+      removeEmptyGroups(graph, TOGGLE.label);
+      if (created.length) place(graph, created, near, TOGGLE.label);
+    }
+    if (wired.length && toggle.graph === canvas.graph) bringIntoView(canvas, toggle);
+    return { added: added.length, wired: wired.length, loaders: sources.length };
   } finally {
     canvas.emitAfterChange();
     canvas.setDirty(true, true);
   }
-  return counts;
+}
+
+/** Takes our nodes that nothing feeds out of a prompt. A loader that is muted or bypassed then acts as without them. */
+export function dropUnfed(prompt) {
+  for (const [id, { class_type, inputs }] of Object.entries(prompt)) {
+    const definition = Object.values(NODES).includes(class_type) && definitionOf(class_type);
+    if (!definition || Object.keys(definition.input.required)[0] in inputs) continue;
+    delete prompt[id];
+    for (const { inputs } of Object.values(prompt))
+      for (const [name, value] of Object.entries(inputs))
+        if (Array.isArray(value) && value[0] === id) delete inputs[name];
+    return dropUnfed(prompt);
+  }
 }
 
 /** An id is a number or a string, by the frontend's version. */
 const linksFrom = (graph, node, slot) =>
   [...graph.links.values()].filter((link) => link.origin_id == node.id && link.origin_slot === slot);
 
-/** The connected outputs where a MODEL, CLIP or VAE begins. A LoRA loader or a switch only passes one on. */
+/** The connected outputs where a model that we have a node for begins. A LoRA loader or a switch only passes one on. */
 function loaderOutputs(node) {
   const definition = node.constructor.nodeData;
   if (!definition || node.isVirtualNode) return [];
   const loads = /load/i.test(`${definition.name} ${definition.category}`) || node.inputs.every((input) => input.widget);
   return (definition.output ?? []).flatMap((type, slot) => {
     const begins = loads && !node.inputs.some((input) => input.type === type);
-    return begins && Object.hasOwn(NODES, type) && linksFrom(node.graph, node, slot).length
-      ? [{ node, slot, type }]
-      : [];
+    return begins && definitionOf(NODES[type]) && linksFrom(node.graph, node, slot).length ? [{ node, slot, type }] : [];
   });
 }
 
@@ -87,8 +78,6 @@ function insertAfter({ node: loader, slot, type }) {
   const { graph } = loader;
   const node = LiteGraph.createNode(NODES[type]);
   graph.add(node);
-  // An active node behind a muted loader would fail validation. A bypassed one works whatever the loader does later.
-  if (loader.mode) node.mode = BYPASS;
   const links = linksFrom(graph, loader, slot).map(({ target_id, target_slot, parentId }) => [
     target_id,
     target_slot,
@@ -97,32 +86,12 @@ function insertAfter({ node: loader, slot, type }) {
   loader.connect(slot, node, 0);
   for (const [id, input, reroute] of links) {
     const target = graph.getNodeById(id);
-    if (target) node.connect(0, target, input, reroute);
-    else if (id == graph.outputNode?.id) graph.outputs[input].connect(node.outputs[0], node, reroute);
+    if (target) {
+      const link = node.connect(0, target, input, reroute);
+      // A node that is not installed is saved as it was read, whatever has been wired to it since.
+      const saved = target.last_serialization?.inputs?.find(({ name }) => name === target.inputs[input].name);
+      if (saved && link) saved.link = link.id;
+    } else if (id == graph.outputNode?.id) graph.outputs[input].connect(node.outputs[0], node, reroute);
   }
   return node;
-}
-
-const toggleOf = (subgraph) => subgraph.inputs.find(({ name }) => name === TOGGLE.name);
-
-function exposeOnOuterNode(subgraph, node, name) {
-  const toggle =
-    toggleOf(subgraph) ?? Object.assign(subgraph.addInput(TOGGLE.name, "BOOLEAN"), { label: TOGGLE.label });
-  toggle.connect(node.inputs[node.findInputSlot(name)], node);
-}
-
-function labelToggle(outer) {
-  const input = outer.inputs[outer.findInputSlot(TOGGLE.name)];
-  for (const labelled of [input, outer.getWidgetFromSlot(input)]) if (labelled) labelled.label = TOGGLE.label;
-  outer.expandToFitContent();
-}
-
-/** For loaders that are in no subgraph. */
-function addToggleNode(graph, created) {
-  const toggle = LiteGraph.createNode("PrimitiveBoolean", TOGGLE.label);
-  graph.add(toggle);
-  toggle.properties[TOGGLE.name] = true;
-  toggle.widgets[0].value = true;
-  created.unshift(toggle);
-  return toggle;
 }

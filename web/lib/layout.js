@@ -2,11 +2,14 @@
 
 const GAP = 30;
 const GROUP_TITLE = 40;
+const TOOLBARS = 70; // pixels along the edges of the view
 
 function boxOf(node) {
   const title = LiteGraph.NODE_TITLE_HEIGHT;
   return [node.pos[0], node.pos[1] - title, node.size[0], node.size[1] + title];
 }
+
+const frameOf = ({ pos, size }) => [...pos, ...size];
 
 const overlap = (a, b) => [0, 1].every((axis) => a[axis] < b[axis] + b[axis + 2] && b[axis] < a[axis] + a[axis + 2]);
 
@@ -20,11 +23,11 @@ function freeBoxes(size, taken) {
   return xs.flatMap((x) => ys.map((y) => [x, y, ...size])).filter((box) => !taken.some((other) => overlap(box, other)));
 }
 
-/** Puts the nodes in a group of their own, as a row or a column, in the free place that is closest to `near`. */
+/** Puts the nodes in a group of their own, as a row or a column, in the free place that is closest to the `near` ones. */
 export function place(graph, nodes, near, title) {
   const others = graph.nodes.filter((node) => !nodes.includes(node)).map(boxOf);
   const frames = [...graph.groups, graph.inputNode, graph.outputNode].filter(Boolean);
-  const taken = [...others, ...frames.map(({ pos, size }) => [...pos, ...size])];
+  const taken = [...others, ...frames.map(frameOf)];
   const boxes = nodes.map(boxOf);
   const targets = near.map((node) => centre(boxOf(node)));
 
@@ -49,4 +52,26 @@ export function place(graph, nodes, near, title) {
   const group = new LiteGraph.LGraphGroup(title);
   [group.pos, group.size] = [best.box.slice(0, 2), best.box.slice(2)];
   graph.add(group);
+}
+
+/** Those of this title that no node lies on, but for one that is `leaving`. */
+export function removeEmptyGroups(graph, title, leaving) {
+  const boxes = graph.nodes.filter((node) => node !== leaving).map(boxOf);
+  for (const group of graph.groups.filter((group) => group.title === title))
+    if (!boxes.some((box) => overlap(box, frameOf(group)))) graph.remove(group);
+}
+
+/** Moves the view no further than it takes to show the node, or the foot of a tall one. */
+export function bringIntoView(canvas, node) {
+  const whole = canvas.canvas.getBoundingClientRect();
+  const free = document.querySelector(".graph-canvas-panel")?.getBoundingClientRect(); // the sidebar covers the rest
+  const { x, y, width, height } = free?.width ? free : whole;
+  const view = [x - whole.x, y - whole.y, width, height];
+  const { scale, offset } = canvas.ds;
+  const box = boxOf(node);
+  for (const axis of [0, 1]) {
+    const start = (box[axis] + offset[axis]) * scale - view[axis];
+    const end = start + box[axis + 2] * scale;
+    offset[axis] += Math.min(Math.max(TOOLBARS - start, 0), view[axis + 2] - TOOLBARS - end) / scale;
+  }
 }

@@ -1,34 +1,37 @@
-// What served each of our nodes in the open workflow, shown on the node and in the panel.
-//
-// A node's output holds the key of its record on the server. ComfyUI keeps outputs for each tab and sends a cached
-// node's again, so the key is right where a node's id would not be.
+// The open workflow's last run, stage by stage, shown on our nodes and in the panel.
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
-import { element, fill, groupBy } from "./dom.js";
-import { NODES, isOurKernel, isOurNode, request } from "./pack.js";
+import { element, fill, groupBy, note } from "./dom.js";
+import { isOurKernel, isOurNode, nodesOf, request } from "./pack.js";
+import { activeTab, notePrompt, promptsOf } from "./tabs.js";
 
 const WIDTH = 320;
 const STATUS_HEIGHT = 150;
+const NOT_RUN = "Run the workflow to see what served this node.";
+const STATES = { running: "Running now.", cancelled: "It was cancelled.", failed: "It ended with an error." };
 
 /** Sends "change" after each refresh. */
 export const runEvents = new EventTarget();
 
 const statuses = new WeakMap(); // by node
-let records = {};
+let run = null;
 
-function ourNodes() {
-  const all = [app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(({ nodes }) => nodes);
-  return Object.values(NODES).flatMap((name) => all.filter((node) => node.comfyClass === name));
+/** The node that a prompt knows by this id, after the subgraphs' nodes that it lies in. */
+function nodesAlong(path) {
+  let graph = app.rootGraph;
+  return path.split(":").map((id) => {
+    const node = graph?.getNodeById(id);
+    graph = node?.subgraph;
+    return node;
+  });
 }
 
-const locatorOf = (node) => (node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`);
+const nodeOf = ({ node }) => nodesAlong(node).at(-1);
 
-const runOf = (node) => records[app.nodeOutputs[locatorOf(node)]?.amd_kernels?.[0]];
+export const usedOps = () => new Set(run?.stages.flatMap(({ served = [] }) => served.map(({ op }) => op)));
 
-export const workflowRuns = () => ourNodes().map(runOf).filter(Boolean);
-
-/** The model and setting, then the ops by what served them. Where that was not ours, why. */
-export function describeRun({ summary, enabled, served }) {
+/** The ops by what served them. Where that was not ours, why. */
+function describeOps(served) {
   const groups = groupBy(
     served,
     ({ implementation, reason }) => `${implementation} ${!isOurKernel(implementation) && reason}`,
@@ -39,56 +42,104 @@ export function describeRun({ summary, enabled, served }) {
     const ops = rows.map(({ op }) => op).join(", ");
     return [
       element(`dt.amdk-tag${ours ? ".amdk-ours" : ""}`, {}, implementation),
-      element(
-        "dd",
-        { title: rows.map((row) => `${row.op}: ${row.reason}`).join("\n") },
-        ops,
-        !ours && element("small", {}, reason),
-      ),
+      element("dd", { title: rows.map((row) => `${row.op}: ${row.reason}`).join("\n") }, ops, !ours && note(reason)),
     ];
   });
-  const idle = enabled && element("small", {}, "No op went through the pack.");
-  return [element("strong", {}, summary), rows.length ? element("dl.amdk-served", {}, rows) : idle];
+  return rows.length > 0 && element("dl.amdk-served", {}, rows);
 }
 
-function show(node, run) {
+function describeStage({ name, ran, cached, summary, enabled, served }) {
+  if (!ran) return element("strong", {}, `${name} ${run.state === "running" ? "has not run yet" : "did not run"}`);
+  let whose = served.some(({ implementation }) => isOurKernel(implementation)) ? "our kernels" : "stock's kernels";
+  if (enabled && !cached && run.state === "running" && !served.length) whose = "starting";
+  return [
+    element("strong", {}, `${name}: ${whose}`, cached && [" ", note("from the cache")]),
+    element("p", {}, summary),
+    describeOps(served),
+  ];
+}
+
+const testingText = ({ op, ops }) => `Testing this GPU, ${op} of ${ops}`;
+
+export function describeRun() {
+  if (!run) return note("Run the workflow to see what the pack did.");
+  const stages = run.stages.filter((stage) => !stage.node || nodeOf(stage));
+  return [
+    STATES[run.state] && note(STATES[run.state]),
+    stages.map((stage) => element("div.amdk-card", {}, describeStage(stage))),
+    !run.stages.length && run.state !== "running" && note("No model ran."),
+  ];
+}
+
+function showStatus(node) {
+  const stages = run?.stages.filter((stage) => stage.node && nodeOf(stage) === node) ?? [];
   fill(
     statuses.get(node),
-    run ? describeRun(run) : element("small", {}, "Run the workflow to see what served this node."),
+    run?.testing && element("p.amdk-testing", {}, testingText(run.testing), note("This happens once.")),
+    stages.length ? stages.map(describeStage) : note(run ? "This node was not in the last run." : NOT_RUN),
   );
 }
 
 export function attachStatus(node) {
-  if (!isOurNode(node)) return;
   statuses.set(node, element("div.amdk.amdk-status"));
   const options = { serialize: false, getMinHeight: () => STATUS_HEIGHT };
   node.addDOMWidget("status", "amd_kernels_status", statuses.get(node), options).serialize = false;
   node.setSize([WIDTH, node.computeSize()[1]]);
-  show(node);
+  fill(statuses.get(node), note(NOT_RUN));
+}
+
+let badged = [];
+const badge = () => new LGraphBadge({ text: `AMD kernels: ${testingText(run.testing)}`, bgColor: "#7a5200" });
+
+/** On the node that waits for the self-test, which need not be one of ours. */
+function showWait() {
+  for (const node of badged) node.badges = node.badges.filter((each) => each !== badge);
+  badged = run?.testing?.node ? nodesAlong(run.testing.node).filter(Boolean) : [];
+  for (const node of badged) node.badges = [...node.badges, badge];
+  app.canvas.setDirty(true);
+}
+
+function show() {
+  for (const node of nodesOf(app.rootGraph).filter(isOurNode)) showStatus(node);
+  showWait();
+  runEvents.dispatchEvent(new Event("change"));
 }
 
 let latest = 0;
 
 export async function refreshRuns() {
-  const turn = ++latest;
+  const [turn, prompts] = [++latest, promptsOf(activeTab())];
+  if (run && !prompts.includes(run.prompt)) {
+    run = null;
+    show();
+  }
   // With the server away, what was last heard stands. ComfyUI tells the user that it is reconnecting.
-  const answer = ourNodes().length ? await request("runs").catch(() => records) : records;
+  const answer = prompts.length ? await request("last_run", { prompts }).catch(() => run) : null;
   if (turn !== latest) return;
-  records = answer;
-  for (const node of ourNodes()) show(node, runOf(node));
-  runEvents.dispatchEvent(new Event("change"));
+  run = answer;
+  show();
 }
 
-/** Frontend 1.62 drops an output that names no workflow if it comes before the answer to Run, as ours often do. */
-function keepEarlyOutput({ detail: { node: path, output, workflow_id } }) {
-  if (!output?.amd_kernels || workflow_id) return;
-  let node = { subgraph: app.rootGraph };
-  for (const id of path.split(":")) node = node?.subgraph?.getNodeById(id);
-  if (node && isOurNode(node)) app.nodeOutputs[locatorOf(node)] = output;
+let soon;
+/** Once for a burst of events. */
+function refreshSoon() {
+  soon ??= setTimeout(() => {
+    soon = undefined;
+    refreshRuns();
+  }, 200);
 }
 
 export function followRuns() {
-  api.addEventListener("executed", keepEarlyOutput);
-  for (const end of ["execution_success", "execution_error", "execution_interrupted"])
-    api.addEventListener(end, refreshRuns);
+  const { queuePrompt } = api;
+  api.queuePrompt = async function (...args) {
+    const tab = activeTab();
+    const answer = await queuePrompt.apply(this, args);
+    if (answer?.prompt_id) notePrompt(tab, answer.prompt_id);
+    refreshSoon();
+    return answer;
+  };
+  // Every page gets "status" as a prompt begins and ends, even one that was reloaded meanwhile.
+  for (const event of ["status", "executing", "amd_kernels.testing"]) api.addEventListener(event, refreshSoon);
+  api.addEventListener("progress", () => run?.stages.some(({ enabled, served }) => enabled && !served.length) && refreshSoon());
+  api.addEventListener("graphChanged", show);
 }

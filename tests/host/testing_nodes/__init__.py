@@ -79,7 +79,7 @@ class RandomConditioning:
 
 
 class Report:
-    """Saves its input, the launches since the last report, and what served each node and the calls under none."""
+    """Saves its input, the launches since the last report, and what served each node and each stage."""
 
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -89,15 +89,15 @@ class Report:
 
     def run(self, value, name):
         import folder_paths
+        from comfy_execution.utils import get_executing_context
 
         report = {"value": value["samples"] if isinstance(value, dict) else value, "launches": dict(launches)}
         launches.clear()
         if "comfyui_amd_kernels.nodes" in sys.modules:
-            from comfyui_amd_kernels.dispatch.scope import current_scope
-            from comfyui_amd_kernels.nodes.status import last_runs
+            from comfyui_amd_kernels.nodes.status import last_prompt, last_runs
 
             nodes = {run["node"]: run for run in last_runs().values()}
-            report |= {"nodes": nodes, "ambient": list(current_scope().served)}
+            report |= {"nodes": nodes, "stages": last_prompt([get_executing_context().prompt_id])["stages"]}
         torch.save(report, Path(folder_paths.get_output_directory(), f"{name}.pt"))
         return ()
 
@@ -113,6 +113,15 @@ def _before_prompt(request):
     return request
 
 
+async def _take_launches(request):
+    from aiohttp import web
+
+    answer = web.json_response(launches)
+    launches.clear()
+    return answer
+
+
 if server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
     accept_tiny_text_encoders()
     server.add_on_prompt_handler(_before_prompt)
+    server.routes.post("/testing/take_launches")(_take_launches)
