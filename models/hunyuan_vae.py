@@ -57,8 +57,9 @@ def _carries(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
 
 
 def _probe_chunks(probe: Probe, x: Tensor, **_: Any) -> None:
-    carried = None
-    for frames, to_carry in ((1, []), (1, []), (3, None)):  # type: ignore[var-annotated]
+    carried: list[Tensor] | None = None
+    for frames, is_last in ((1, False), (1, False), (3, True)):
+        to_carry: list[Tensor] | None = None if is_last else []
         probe.call(x=probe.pixels(x, frames), conv_carry_in=carried, conv_carry_out=to_carry)
         carried = to_carry
 

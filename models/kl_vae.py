@@ -1,4 +1,4 @@
-"""The VAE of Stable Diffusion, SDXL, Flux.1 and Flux.2. HunyuanVideo's is the same around the blocks of `hunyuan_vae`."""
+"""The VAE of Stable Diffusion, SDXL, Flux.1 and Flux.2. HunyuanVideo's has the blocks of `hunyuan_vae`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Qwen-Image 2.1's block, which is newer than ComfyUI 0.33. Text and references come first, and have a timestep of 0."""
+"""Qwen-Image 2.1's block, from after ComfyUI 0.33. Text and references come first, and have a timestep of 0."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +50,9 @@ def _block(
 
 def _probe(probe: Probe, x: Tensor, pe: Tensor, **_: Any) -> None:
     def attend(q: Any, k: Any, v: Any, heads: int, **kwargs: Any) -> Tensor:
-        qkv = (each if isinstance(each, Tensor) else each.take() for each in (q, k, v))
         probe.log["attn_fn"].append([isinstance(q, Tensor), *kwargs])
-        return probe.attention(*(each.flatten(2) for each in qkv), heads)  # type: ignore[call-arg]
+        q, k, v = ((each if isinstance(each, Tensor) else each.take()).flatten(2) for each in (q, k, v))
+        return probe.attention(q, k, v, heads)
 
     width = x.shape[-1]
     for prefix_len in (0, 2):

@@ -59,7 +59,8 @@ class _Stream:
 
     def cross_attention(self, context: Tensor, image_tokens: int | None) -> None:
         attn = self._block.cross_attn
-        q, image = self.query(attn, self._block.norm3), {}
+        q = self.query(attn, self._block.norm3)
+        image: dict[str, Any] = {}
         if hasattr(attn, "k_img"):
             rows, context = Input(context[:, :image_tokens]), context[:, image_tokens:]
             of_image = [q, project_normed(attn.k_img, rows, attn.norm_k_img), project(attn.v_img, rows)]

@@ -128,10 +128,11 @@ def _target(kind: type) -> str:
     return f"{kind.__module__}:{kind.__name__}"
 
 
+_ONLY_22 = ("AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock")
 _IN_BOTH = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
 _fusion = images.fusions_among(
     *(f"{host.__name__}:{name}" for name in (*_IN_BOTH, "AttentionBlock", "RMS_norm", "CausalConv3d")),
-    *(f"{host_22.__name__}:{name}" for name in (*_IN_BOTH, "AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock")),
+    *(f"{host_22.__name__}:{name}" for name in (*_IN_BOTH, *_ONLY_22)),
 )  # fmt: skip
 _WAYS = {"encode": (images.whole_encoder, "x"), "decode": (images.whole_decoder, "z")}
 WHOLE = {

@@ -114,7 +114,7 @@ def _without_transposing(p: Conv) -> Conv:
     """A transposed convolution is a plain one, with its kernel reversed, of x with zeros between its pixels."""
     sizes = [(size - 1) * stride + 1 for size, stride in zip(p.x.shape[2:], p.stride, strict=True)]
     x = p.x.new_zeros(*p.x.shape[:2], *sizes)
-    x[(..., *(slice(None, None, stride) for stride in p.stride))] = p.x
+    x[(slice(None), slice(None), *(slice(None, None, stride) for stride in p.stride))] = p.x
     weight = p.weight.unflatten(0, (p.groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.ndim)))
     axes = zip(weight.shape[2:], p.dilation, p.padding, strict=True)
     padding = tuple(((taps - 1) * gap - before, (taps - 1) * gap - after) for taps, gap, (before, after) in axes)
@@ -216,7 +216,8 @@ def _layer(
     padding = ((taps - 1, 0), (taps // 2,) * 2, (taps // 2,) * 2)[-axes:]
     return {
         "x": x, "weight": weight, "bias": s.normal(outputs), "stride": (stride,) * axes, "padding": padding,
-        "dilation": (1,) * axes, "groups": groups, "channels_last": not planar, "miopen": miopen and peers.current.miopen,
+        "dilation": (1,) * axes, "groups": groups, "channels_last": not planar,
+        "miopen": miopen and peers.current.miopen,
         "residual": _image(s, outputs, *size, batch=batch, planar=planar) if residual else None, **others,
     }  # fmt: skip
 

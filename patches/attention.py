@@ -41,8 +41,10 @@ _UNKNOWN = "an option or a shape that our kernel lacks"
 _passed_over: ContextVar[bool] = ContextVar("amd_kernels_attention_passed_over", default=False)
 
 
-def _pass_over(reason: str) -> None:
+def _pass_over(reason: str) -> Tensor | None:
+    """Always None, for a caller to return in place of a result."""
     current_scope().served.setdefault(("attention", "eager"), reason)
+    return None
 
 
 def _is_wanted() -> bool:

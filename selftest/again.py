@@ -48,7 +48,8 @@ class Again:
             finally:
                 schedule.close(patiently=False)
             if schedule.trouble:
-                return self.end("failed")
+                self.end("failed")
+                return
         if not any(self._left.values()):
             self.end("finished")
 

@@ -119,7 +119,7 @@ def conv_kernel(
     SHIFT_T: tl.constexpr, SHIFT_Y: tl.constexpr, SHIFT_X: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, TAIL: tl.constexpr, K: tl.constexpr, DOT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`CHANNELS` and `OUTPUTS` are one group's. Depthwise, all are one group, with `SPREAD` outputs for each channel."""
+    """`CHANNELS` and `OUTPUTS` are one group's. Depthwise, all are one group, with `SPREAD` outputs a channel."""
     TAPS: tl.constexpr = TAPS_T * TAPS_Y * TAPS_X
     DEPTH: tl.constexpr = TAPS * CHANNELS
     # All taps take one cache line of channels before the next, so that a tap finds what its neighbour has just read.
@@ -300,7 +300,7 @@ class ConvPlan(Plan):
         self._reorder = PhasesPlan(gpu, p, split) if p.transposed else ReorderPlan(gpu, p.weight, p.upsample, split)
         # Where every pixel is doubled, the edge's mirror image is the edge itself.
         mode = "replicate" if p.upsample and p.padding_mode == "reflect" else p.padding_mode
-        constants = {
+        constants: dict[str, Any] = {
             **per_axis("TAPS", taps), **per_axis("STEP", step), **per_axis("DILATION", dilation),
             **per_axis("UP", up), **per_axis("SHIFT", shift), "AXES": p.x.ndim - 2, "PADDING": mode,
             "MASKED": _is_masked(p),

@@ -43,7 +43,7 @@ def of_video(
     model: Any, guard: Guard, guards: Iterable[Guard], per_pixel: float, way: str, shape: Sequence[int],
     attends: float = 0,
 ) -> Peak:  # fmt: skip
-    """For one that has four frames for each latent frame. `attends` is its keys for a pixel, if it does so over time."""
+    """For one with four frames to a latent frame. `attends` is its keys for a pixel, if it does so over time."""
     frames = shape[2] if way == "encode" else 4 * shape[2] - 3
     peak = Peak(model, guard, guards, per_pixel, frames)
     return peak._replace(keys_each=attends * cdiv(frames, 4)) if attends else peak

@@ -42,7 +42,7 @@ def _kind_of_norm(p):
 
 @pytest.fixture
 def few_launches(monkeypatch):
-    """The interpreter would take many minutes over every layer of every model. So each is planned, but only the first of
+    """The interpreter would take minutes over every layer of every model. So each is planned, but only the first of
     its kind is launched, and the formula stands in for the others. `EVERY_LAUNCH=1` launches all, as a GPU does.
     """
 

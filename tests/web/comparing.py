@@ -140,7 +140,7 @@ def test_what_cannot_be_compared_is_refused(editor):
     ):
         with pytest.raises(ServerError, match=f"400.*{message}"):
             editor.server.request("/amd_kernels/compare", body)
-    with pytest.raises(ServerError, match="400.*list of their ids"):
+    with pytest.raises(ServerError, match=r"400.*list of their ids"):
         editor.server.request("/amd_kernels/last_run", {"prompts": [1]})
 
     editor.open_prompt(sampling("not_there"))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from .editor import SIDE, expect
-from .workflows import FOLDER, assert_inserted, overlaps, ours_in, template
+from .workflows import FOLDER, assert_inserted, ours_in, overlaps, template
 
 TEMPLATES = {
     "image_krea2_turbo_t2i": "Krea2 (float8_e4m3fn)",
@@ -82,7 +82,9 @@ def test_the_examples_have_thumbnails_and_say_what_they_are(editor):
     dialog = editor.page.get_by_role("dialog")
     dialog.get_by_text(FOLDER).first.click()
     for name in EXAMPLES:
-        expect(dialog.get_by_test_id(f"template-workflow-{name}").locator("img")).to_have_js_property("naturalWidth", 400)
+        expect(dialog.get_by_test_id(f"template-workflow-{name}").locator("img")).to_have_js_property(
+            "naturalWidth", 400
+        )
     dialog.get_by_test_id("template-workflow-Flux").click()
     dialog.wait_for(state="hidden")
     editor.wait("app.rootGraph.findNodesByType('MarkdownNote')[0]?.widgets[0].value.includes('Compare with stock')")

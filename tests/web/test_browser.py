@@ -6,7 +6,8 @@ The tests are in the files imported below. They are collected here so that one p
 import pytest
 from host.server import Server
 
-pytest.register_assert_rewrite(*(f"web.{name}" for name in "action comparing every_template journeys panel runs toggle workflows".split()))
+_FILES = ("action", "comparing", "every_template", "journeys", "panel", "runs", "toggle", "workflows")
+pytest.register_assert_rewrite(*(f"web.{name}" for name in _FILES))
 
 from .action import *
 from .comparing import *

@@ -1,4 +1,4 @@
-"""The self-test as the page shows it. The server's copy of the pack takes the CPU for a card, and has faulty kernels."""
+"""The self-test as the page shows it. The server's pack takes the CPU for a card, and has faulty kernels."""
 
 import pytest
 from host.server import PACK, Server
@@ -36,7 +36,9 @@ room.free_memory = _free
 """
 _RDNA2 = """
 _card_of = gpu_of
-gpu_of = cache(lambda device: (gpu := _card_of(device)) and Gpu(device, gpu.arch, gpu.tuning._replace(torch_int_mm=False)))
+gpu_of = cache(
+    lambda device: (gpu := _card_of(device)) and Gpu(device, gpu.arch, gpu.tuning._replace(torch_int_mm=False))
+)
 """
 ALTERATIONS = {
     "kernels/faults.py": _PLANS,
@@ -65,7 +67,9 @@ def test_the_first_run_says_testing_on_the_node_and_leaves_the_samplers_bar_alon
     editor, root = card
     editor.open_prompt(sampling(kernel="eager", rope="auto"))
     editor.show_panel(False)
-    editor.page.evaluate("window.bars = [], app.api.addEventListener('progress', ({detail}) => bars.push(detail.value))")
+    editor.page.evaluate(
+        "window.bars = [], app.api.addEventListener('progress', ({detail}) => bars.push(detail.value))"
+    )
     (root / "wait").touch()
     prompt = editor.queue()
     expect(editor.page.locator(".amdk-status")).to_contain_text("Testing this GPU, 1 of 2")
