@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from comfy_kitchen import registry
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from .. import install, uninstall
 from ..dispatch.candidates import NATIVE
@@ -57,6 +58,31 @@ def cudnn(enabled: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = before
+
+
+@contextmanager
+def _cudnn_attention() -> Iterator[None]:
+    """ComfyUI prefers flash attention, which torch lacks on Windows. cuDNN's can be twice as fast."""
+    import comfy.ops
+
+    priority = comfy.ops.SDPA_BACKEND_PRIORITY
+    priority.insert(0, priority.pop(at := priority.index(SDPBackend.CUDNN_ATTENTION)))
+    try:
+        yield
+    finally:
+        priority.insert(at, priority.pop(0))
+
+
+def stock_set_ups() -> Iterator[str]:
+    """Enters each in turn, and names it. On AMD, comfy-kitchen's Triton backend is left out: it can fault the GPU."""
+    is_nvidia = torch.cuda.is_available() and not torch.version.hip
+    for backend in stock_backends():
+        if is_nvidia or backend != "triton":
+            with stock(backend):
+                yield backend
+                if is_nvidia:
+                    with _cudnn_attention():
+                        yield f"{backend}, cuDNN attention"
 
 
 def in_turns(choices: Sequence[Callable[[], T]], seconds: float = 1.0) -> list[list[T]]:

@@ -1,21 +1,33 @@
-"""A whole sampling step of a full-size model at 1024x1024, through the node, beside stock."""
+"""A sampling step of each fused model at its template's size, through the node, beside the fastest stock set-up."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from .. import install
 from ..dispatch.scope import Setting, current_scope
 from ..dispatch.store import store_for
 from ..dispatch.table import OPS
 from ..dispatch.verdicts import FAILED, Trial
+from ..display import progress
 from ..kernels.gpu import gpu_of
 from ..testbed.comfyui import import_comfyui
-from .choices import difference
+from .choices import difference, pack, stock_set_ups
 
-MODELS = (("krea2", "int8"), ("krea2", "fp8"), ("krea2", "bf16"), ("flux", "int8"), ("flux", "fp8"))
+# The formats, and the latent. Those with no latent here are whole, at 1024x1024. The others are a few blocks deep.
+MODELS = {
+    "krea2": (("int8", "fp8", "bf16"), ()),
+    "flux": (("int8", "fp8"), ()),
+    "minimax-h3": (("int8",), (17, 48, 84)),
+    "ltx": (("int8", "fp8"), (16, 22, 40)),
+    "qwen-image": (("int8", "fp8"), (1, 166, 166)),
+    "wan": (("int8", "fp8"), (21, 80, 80)),
+    "z-image": (("int8", "bf16"), (128, 128)),
+}
+TOKENS = 256
+_BLOCKS = ("blocks", "single_blocks", "transformer_blocks", "layers")
 
 
 def _without_our_products(executor: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -29,14 +41,13 @@ def _without_our_products(executor: Callable[..., Any], x: torch.Tensor, *args: 
     return executor(x, *args, **kwargs)
 
 
-def _sample(model: Any) -> tuple[float, float, torch.Tensor]:
+def _sample(model: Any, prompt: Any, latent: Any) -> tuple[float, float, torch.Tensor]:
     """Milliseconds of a step in the better of two runs, MiB at the last block's peak, and the latent."""
-    from ..testbed import models
     from ..testbed.sampling import Job, timed_run
 
     # Hooks inside a block would stop its fusion. Those on the block itself do not.
     network, peaks = model.model.diffusion_model, []
-    block = (network.blocks if hasattr(network, "blocks") else network.single_blocks)[-1]
+    block = next(getattr(network, name) for name in _BLOCKS if hasattr(network, name))[-1]
 
     def enter(*_: Any) -> None:
         torch.cuda.reset_peak_memory_stats()
@@ -45,37 +56,44 @@ def _sample(model: Any) -> tuple[float, float, torch.Tensor]:
     def leave(*_: Any) -> None:
         peaks[-1] += torch.cuda.max_memory_allocated()
 
-    prompt = models.conditioning(model)
     with block.register_forward_pre_hook(enter), block.register_forward_hook(leave):
-        run = min((timed_run(model, Job(), prompt) for _ in range(2)), key=lambda run: run.step_ms)
+        run = min((timed_run(model, Job(), prompt, latent=latent) for _ in range(2)), key=lambda run: run.step_ms)
     return run.step_ms, peaks[-1] / 2**20, run.latent
 
 
-def measure_model(name: str, format: str) -> dict[str, Any]:
+def measure_model(name: str, format: str, shape: tuple[int, ...]) -> dict[str, Any]:
     from comfy.patcher_extension import WrappersMP
 
-    from ..testbed import models
-    from ..testbed.sampling import OFF, through_the_node
+    from ..testbed import models, other_models
+    from ..testbed.sampling import through_the_node
 
-    model = models.diffusion_model(name, format)
-    stock_ms, stock_peak, expected = _sample(through_the_node(model, OFF))
-    ms, peak, latent = _sample(through_the_node(model, Setting()))
-    row = {"model": f"{name} {format}", "stock ms": stock_ms, "ms": ms, "speed-up": stock_ms / ms}
-    others = {"stock attention": through_the_node(model, Setting(overrides={"attention": "eager"}))}
-    if format == "int8":  # the others use torch's product at this size anyway
-        others["stock product"] = through_the_node(model, Setting())
-        others["stock product"].add_wrapper(WrappersMP.APPLY_MODEL, _without_our_products)
-    row |= {f"with {label}": stock_ms / _sample(other)[0] for label, other in others.items()}
+    model = (other_models if shape else models).diffusion_model(name, format)
+    prompt = other_models.conditioning(name, TOKENS) if shape else models.conditioning(model, TOKENS)
+    sample = partial(_sample, prompt=prompt, latent=other_models.latent(name, model, *shape) if shape else None)
+    peers = {set_up: sample(model) for set_up in stock_set_ups()}
+    peer = min(peers, key=lambda set_up: peers[set_up][0])
+    stock_ms, stock_peak, expected = peers[peer]
+    with pack():
+        ms, peak, latent = sample(through_the_node(model, Setting()))
+        row = {"model": f"{name} {format}", "stock": peer, "stock ms": stock_ms, "ms": ms, "speed-up": stock_ms / ms}
+        others = {"stock attention": through_the_node(model, Setting(overrides={"attention": "eager"}))}
+        if format == "int8":  # the others use torch's product at this size anyway
+            others["stock product"] = through_the_node(model, Setting())
+            others["stock product"].add_wrapper(WrappersMP.APPLY_MODEL, _without_our_products)
+        row |= {f"with {label}": stock_ms / sample(other)[0] for label, other in others.items()}
     return row | {"stock block MiB": stock_peak, "block MiB": peak, "difference": difference(latent, expected)}
 
 
 def measure() -> list[dict[str, Any]]:
     import_comfyui()
-    install()
-    from ..testbed import models
+    import comfy.supported_models
 
+    from ..testbed import models
+    from ..testbed.other_models import OTHERS
+
+    known = [name for name in MODELS if name not in OTHERS or hasattr(comfy.supported_models, OTHERS[name].config)]
     rows = []
-    for name, format in MODELS:
-        rows.append(measure_model(name, format))
+    for name, format in progress("Steps", [(name, format) for name in known for format in MODELS[name][0]]):
+        rows.append(measure_model(name, format, MODELS[name][1]))
         models.free()
     return rows

@@ -1,4 +1,4 @@
-"""Whole VAE calls with random weights, beside stock with cuDNN and with cudnn off."""
+"""Whole VAE calls and an upscale with random weights, beside stock with cuDNN and with cudnn off."""
 
 import statistics
 import timeit
@@ -20,6 +20,11 @@ Row = dict[str, Any]
 
 SIDES = (1024, 1160, 2048, 3072)
 MIB = 2**20
+# The latent that each decodes, after its channels.
+OTHERS = {
+    "wan2.2": (4, 44, 80), "ltx": (4, 22, 40), "minimax-h3": (7, 32, 32), "hunyuan": (4, 60, 104),
+    "hunyuan1.5": (4, 30, 52), "flux2": (64, 64), "stable-audio": (1024,), "minimax-h3-audio": (2, 200),
+}  # fmt: skip
 
 
 def _peak(call: Callable[[], Tensor]) -> tuple[Tensor, float]:
@@ -91,6 +96,16 @@ def rows() -> Iterator[Row]:
         yield from growth(name, vae, sample)
         del vae
         models.free()
+    for name, shape in OTHERS.items():
+        try:
+            vae = bind_copy(vae_models.vae(name, device), Binding(Setting()))
+        except ImportError:  # an older ComfyUI
+            continue
+        yield compare(f"{name} decode", partial(vae.decode, sample.normal(1, vae.latent_channels, *shape)))
+        del vae
+        models.free()
+    upscaler = bind_copy(vae_models.esrgan(device), Binding(Setting()))
+    yield compare("ESRGAN x4 in fp32, 512", partial(upscaler, sample.near(0.5, 1, 3, 512, 512, dtype=torch.float32)))
 
 
 def measure() -> list[Row]:

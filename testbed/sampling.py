@@ -42,8 +42,9 @@ def sample(model: Any, job: Job, positive: Any, negative: Any, latent: Any = Non
         latent = torch.zeros(job.batch, channels, *[job.frames] * bool(job.frames), job.height // 8, job.width // 8)
     latent = comfy.sample.fix_empty_latent_channels(model, latent)
     noise = comfy.sample.prepare_noise(latent, 0)
+    options = {"seed": 0, "disable_pbar": True} | options
     result = comfy.sample.sample(
-        model, noise, job.steps, job.cfg, "euler", "simple", positive, negative, latent, disable_pbar=True, **options
+        model, noise, job.steps, job.cfg, "euler", "simple", positive, negative, latent, **options
     )
     return torch.cat([part.flatten(1) for part in result.unbind()], 1) if result.is_nested else result
 

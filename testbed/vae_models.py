@@ -1,4 +1,4 @@
-"""VAEs and a UNet with random weights, full size unless told otherwise. Call `import_comfyui` first."""
+"""VAEs, an upscaler and a UNet with random weights, full size unless told otherwise. Call `import_comfyui` first."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,8 @@ from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan import vae2_2
 from comfy.ldm.wan.vae import WanVAE
+from spandrel import ModelLoader
+from spandrel.architectures.ESRGAN import ESRGAN
 from torch import nn
 
 from .models import Weights, random_weights
@@ -91,6 +93,11 @@ def vae(name: str, device: torch.device, dtype: torch.dtype = torch.bfloat16, wi
     made = comfy.sd.VAE(vae_weights(name, device, width), device, dtype=dtype)
     made.output_device = device
     return made
+
+
+def esrgan(device: torch.device, **sizes: int) -> Any:
+    """As the stock loader gives it."""
+    return ModelLoader(device).load_from_state_dict(ESRGAN(**sizes).state_dict()).eval()
 
 
 def unet(device: torch.device, dtype: torch.dtype = torch.float16, **sizes: Any) -> nn.Module:

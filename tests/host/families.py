@@ -62,7 +62,7 @@ def sample(name, model, cfg=1.0, cond=None, shape=None, **options):
     for [(_, extra)] in prompts:
         extra |= cond or {}
     start = latent(name, model, shape)
-    return sampling.sample(model, sampling.Job(cfg=cfg, steps=1), *prompts, start, seed=0, **options)
+    return sampling.sample(model, sampling.Job(cfg=cfg, steps=1), *prompts, start, **options)
 
 
 @torch.inference_mode()
