@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import triton
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
-NOT_SHIPPED = {"tests", "scripts", "docs", "build", "dist"}
+NOT_SHIPPED = {"tests", "scripts", "build", "dist"}
 
 
 def _python(*arguments, python=sys.executable, **options):
@@ -47,7 +48,8 @@ def _files(folder):
 def test_the_wheel_holds_every_module_and_page_and_nothing_else(source, wheel):
     """A new package must be added to the list in pyproject.toml."""
     ours = (path for path in _files(source) if path.parts[0] not in NOT_SHIPPED)
-    wanted = {path for path in ours if path.suffix == ".py" or path.parts[0] in ("web", "example_workflows")}
+    served = ("web/*", "example_workflows/*", "docs/*.md")
+    wanted = {path for path in ours if any(fnmatch(path.as_posix(), pattern) for pattern in ("*.py", *served))}
     assert _files(wheel / "comfyui_amd_kernels") == wanted
 
 
