@@ -89,6 +89,7 @@ class Tuning(NamedTuple):
     other_fp16_attention: tuple[Tile, ...] = ()  # fp16 rescales its sums for each tile of keys, so longer ones can win
     attention_widened: Tile = Tile(64, 16, 16, 8, 1)  # k channels at a time: see `widens`. Larger tiles spill
     attention_in_parts: Tile | None = None  # for rows as fp16 parts: fp32 on matrix units, or bf16 without them
+    most_masked_keys: int = 16  # in a tile, where each query has its own mask. On AMD, more spill
     conv: tuple[ConvTile, ...] = (ConvTile(64, 64, 0, 32, 4), ConvTile(64, 32, 0, 32, 4))  # fastest first
     other_conv: ConvTile | None = None  # for large layers whose outputs fill it
     conv_fp32: ConvTile = ConvTile(64, 32, 0, 16, 4)
@@ -181,6 +182,7 @@ NVIDIA = Tuning(
     two_parts=Tiles(Tile(16, 32, 128, 4, 3), *[Tile(64, 64, 64, 4, 3)] * 2),
     attention=Tile(64, 64, 0, 4, 3),
     attention_in_parts=Tile(64, 32, 64, 4, 2),
+    most_masked_keys=64,
     conv=(
         ConvTile(64, 128, 32, 64, 4, 3),  # a UNet's 320, 640 and 1280 channels have few pixels
         ConvTile(128, 128, 0, 64, 8, 3),
@@ -217,6 +219,7 @@ INTERPRETER = Tuning(
     two_parts=_HUGE,
     attention=Tile(128, 128, 0, 4),
     attention_widened=Tile(128, 128, 128, 4),
+    most_masked_keys=128,
     conv=(_HUGE_CONV,),
     conv_fp32=_HUGE_CONV,
     conv_halves=_HUGE_CONV,

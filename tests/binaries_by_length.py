@@ -25,8 +25,8 @@ for op in OPS.values():
             for plan in op.plans:
                 try:
                     binaries = {tuple(map(binary_of, plan_of(op, plan, gpu, call).launches)) for call in calls}
-                except Declined as refusal:
-                    assert "no such tile" in str(refusal) or (op.name == "attention" and plan != "triton")
+                except Declined:
+                    assert plan != "triton", f"{op.name}, {case.name}"
                     continue
                 assert all(binary for launches in binaries for binary in launches)
                 counts[f"{op.name}, {case.name}, {plan}"] = len(binaries)

@@ -13,6 +13,9 @@ ROOT = Path(__file__).resolve().parents[1]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Long enough for a slow mirror. huggingface_hub overflows on the far larger values that some set-ups have.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
+
 # On the path, our `nodes` and `kernels` would shadow ComfyUI's and Hugging Face's.
 sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != ROOT]
 runpy.run_path(str(ROOT / "__init__.py"))["load_package"]()

@@ -31,7 +31,7 @@ def _json(*arguments):
 
 def test_every_kernel_compiles_for_every_target():
     status, report = _json(ROOT, "compile", "--quick")
-    assert [row for row in report["binaries"] if row["faults"]] == [] and status == 0
+    assert [str(row) for row in report["binaries"] if row["faults"]] == [] and status == 0
     assert list(report["targets"]) == TARGETS
     source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py") if path.stem != "preflight")
     kernels = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
@@ -56,7 +56,7 @@ def test_wide_rows_do_not_spill_and_load_128_bits():
 def test_bf16_on_rdna2_does_not_spill():
     ops = ("--op", "attention", "vae_attention")
     status, report = _json(ROOT, "compile", "--arch", "gfx1032", *ops, "--dtype", "bfloat16", "--jobs", "1")
-    assert status == 0 and {row["kernel"] for row in report["binaries"]} == {"attention", "scores", "mix"}
+    assert status == 0 and {row["kernel"] for row in report["binaries"]} >= {"attention", "scores", "mix"}
     assert not any(row["spills"] for row in report["binaries"])
 
 

@@ -54,6 +54,8 @@ class AttentionPlan(Plan):
             tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
             if native and gpu.arch.startswith("gfx11") and triton_version() < (3, 6):
                 tile = tile._replace(k=64)  # a whole head would spill
+        if p.mask is not None and p.mask.shape[-2:-1] > (1,):
+            tile = tile._replace(n=min(tile.n, gpu.tuning.most_masked_keys))
         tile = tile._replace(k=min(tile.k, block))
         fixed = native and p.q.dtype == torch.bfloat16 and is_large(p.workload()[1]) and not p.causal
 

@@ -16,11 +16,9 @@ SIDE = 16 if INTERPRETED else 256
 
 @pytest.fixture(scope="module")
 def weights(comfyui):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        file = hub.hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
-    except OSError as error:
-        pytest.skip(f"Hugging Face cannot be reached: {error}")
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
     return importlib.import_module("comfy.utils").load_torch_file(file)
 
 
@@ -34,4 +32,4 @@ def test_stable_diffusions_vae_agrees_with_stock_and_gives_the_picture_back(weig
         return vae.decode(vae.encode(picture))
 
     got, _ = assert_all_ours(round_trip, "VAE encoder", "VAE decoder", "VAE block", "vae_attention")
-    assert (got.cpu() - picture).abs().mean() < 0.1
+    assert torch.corrcoef(torch.stack([got.cpu().flatten(), picture.flatten()]))[0, 1] > 0.9

@@ -14,6 +14,8 @@ from comfyui_amd_kernels.ops.sample import Sample
 
 pytestmark = pytest.mark.skipif("fp16_conv3d" not in registry._capabilities["eager"], reason="an older comfy-kitchen")
 
+NOT_KITCHENS = {"a patch embedding", "circular, in groups", "audio, 31 taps", "transposed", "transposed, depthwise"}
+
 
 @pytest.fixture(autouse=True)
 def hip(monkeypatch):
@@ -24,9 +26,13 @@ def hip(monkeypatch):
 
 
 @pytest.mark.parametrize("case", [case for case in CONV.cases if case.use == "check"], ids=lambda case: case.name)
-def test_it_computes_each_case(device, case):
+def test_it_computes_or_declines_each_case(device, case):
     call = case.build(Sample(device, torch.float16))
     problem = CONV.problem(**call)
+    if case.name in NOT_KITCHENS:
+        with pytest.raises(Declined):
+            kitchen_runner(CONV, "hip", call)
+        return
     assert error_of(problem, kitchen_runner(CONV, "hip", call)(**call), formula(problem)).rms < 2e-3
 
 

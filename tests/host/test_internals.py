@@ -84,7 +84,9 @@ def remove(owner, name):
     return lambda monkeypatch, folder: monkeypatch.delattr(owner, name)
 
 
-WITH_REGISTRY = {"rope", "linear", "logits", "flux", "krea2", "qwen3"}
+TRANSFORMERS = {"flux", "krea2", "ltx", "minimax_h3", "qwen3", "qwen_image", "wan", "z_image"}
+FUSING = {*models.FILES} - {"qwen_image21"}  # ComfyUI 0.33 has nothing for that file to patch
+WITH_REGISTRY = {"rope", "linear", "logits", "input_act", *TRANSFORMERS}
 # How the name moves; what names it in the reason; the patches and models that go with it.
 MOVES = {
     "_priority": (move_in_registry("_priority"), "registry", WITH_REGISTRY),
@@ -92,10 +94,10 @@ MOVES = {
     "_constraints": (move_in_registry("_constraints"), "registry", WITH_REGISTRY),
     "backend_override": (move_the_override, "registry", WITH_REGISTRY),
     "_qdata": (move_quantized_data, "QuantizedTensor", set()),
-    "_global_forward_hooks": (move_global_hooks, "hooks", {*models.FILES}),
+    "_global_forward_hooks": (move_global_hooks, "hooks", {"input_act", *FUSING}),
     "_disable_dynamo": (remove(torch, "_disable_dynamo"), "_disable_dynamo", set()),
     "_int_mm": (remove(torch, "_int_mm"), "_int_mm", set()),
-    "_v": (move_in_comfyui("_v"), "_v", {"linear", "lora", "logits", *models.FILES}),
+    "_v": (move_in_comfyui("_v"), "_v", {"linear", "lora", "logits", "input_act", *FUSING}),
     "_full_precision_mm": (move_in_comfyui("_full_precision_mm"), "_full_precision_mm", set()),
 }
 
@@ -166,4 +168,5 @@ def private_names_in(file):
 def test_no_private_name_is_read_outside_internals():
     folders = ("dispatch", "formats", "fusion", "models", "nodes", "patches")
     found = {name for folder in folders for file in (ROOT / folder).rglob("*.py") for name in private_names_in(file)}
-    assert found <= {"_amd_kernels_no_fallback", "_fields"}  # our own, and a named tuple's
+    # Our own, a named tuple's, a key of ComfyUI's API format, and the end of some arguments' names.
+    assert found <= {"_amd_kernels_no_fallback", "_fields", "_meta", "_pe"}

@@ -278,14 +278,13 @@ def test_testing_again_gives_way_to_a_prompt_and_never_piles_up(tmp_path, device
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can pass for another card")
-def test_rdna2_runs_int8_without_int_mm_our_gemm_or_a_wait(tmp_path, device, monkeypatch):
+def test_rdna2_runs_int8_without_int_mm_or_the_int8_dot(tmp_path, device, monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", None)
     with Program(alter(tmp_path, "Right", arch="gfx1030"), device) as program:
-        program.forbid_children(monkeypatch)
-        decision = program.call("int8_linear")
-        assert decision.implementation == "torch"
-        assert program.trials("int8_linear")["triton"].reason == program.gpu.tuning.int8_gemm_risk
-        assert {trial.outcome for trial in program.trials("int8_linear").values()} == {"skipped"}
+        assert program.call("int8_linear").implementation in ("torch", "triton-fp16")
+        trials = program.trials("int8_linear")
+        assert (trials["triton"].outcome, trials["triton"].reason) == ("skipped", program.gpu.tuning.int8_gemm_risk)
+        assert trials["triton-fp16"].outcome == trials["torch"].outcome == "passed"
         assert program.call("int8_linear", program.scope("triton")).implementation == "triton"
 
 
