@@ -285,7 +285,7 @@ def test_rdna2_runs_int8_without_int_mm_or_the_int8_dot(tmp_path, device, monkey
         trials = program.trials("int8_linear")
         assert (trials["triton"].outcome, trials["triton"].reason) == ("skipped", program.gpu.tuning.int8_gemm_risk)
         assert trials["triton-fp16"].outcome == trials["torch"].outcome == "passed"
-        assert program.call("int8_linear", program.scope("triton")).implementation == "triton"
+        assert program.call("int8_linear", program.scope("triton")).implementation == "triton-fp16"
 
 
 def test_a_stock_kernel_that_crashes_is_avoided_too(tmp_path, device):
