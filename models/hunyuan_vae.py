@@ -21,7 +21,7 @@ from . import Model
 from .kl_vae import CLASSES
 
 # Live at the peak, in tensors of one frame's size and the model's smallest width.
-PEAKS = {"decode": 57, "encode": 47}
+PEAKS = {"decode": 67, "encode": 47}
 _EDGES: dict[str, Any] = {"padding": ((0, 0), (1, 1), (1, 1)), "padding_mode": "replicate"}
 
 

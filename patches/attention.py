@@ -7,7 +7,8 @@ in for that inner function, so every choice made before it still holds.
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import BuiltinFunctionType, SimpleNamespace
+from functools import cache
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import comfy.model_base
@@ -27,6 +28,7 @@ from ..internals.of_torch import children_of, is_compiled, submodules
 from ..kernels.attention.problems import WIDEST_HEAD
 from ..kernels.gpu import gpu_of
 from ..ops.peers import SDPA, TIMED_ATTENTION
+from .bytecode import global_paths
 from .context import holding, no_fallback
 from .origin import is_stock
 from .runs import run_state
@@ -57,6 +59,19 @@ def _sdpa_is_torchs() -> bool:
     return own and is_stock(comfy.ops.scaled_dot_product_attention)
 
 
+@cache
+def _helpers(host: Callable[..., Any]) -> list[tuple[dict[str, Any], str]]:
+    """Where each function is found that an attention function calls by its bare name, and so on down."""
+    functions, places = [host], []
+    for function in functions:
+        for name in {name for name, *_ in global_paths(function.__code__)}:
+            if callable(value := function.__globals__.get(name)):
+                places.append((function.__globals__, name))
+                if type(value) is FunctionType and value.__module__.startswith("comfy.ldm.") and value not in functions:
+                    functions.append(value)
+    return places
+
+
 def has_foreign_override(options: dict[str, Any]) -> bool:
     return options.get(OVERRIDE) is not None
 
@@ -66,8 +81,11 @@ def _why_not_ours(host: Callable[..., Any], options: Any, name: str = "") -> str
     if options and has_foreign_override(options):
         return "another pack's attention override"
     forced = current_scope().setting.kernel_for("attention") == "triton"
-    if not (is_stock(host) and (forced or ((name or host.__name__) in TIMED_ATTENTION and _sdpa_is_torchs()))):
+    is_own = type(host) is FunctionType and is_stock(host)
+    if not (is_own and (forced or ((name or host.__name__) in TIMED_ATTENTION and _sdpa_is_torchs()))):
         return "you or another pack chose another kernel"
+    if not all(is_stock(names.get(name)) for names, name in _helpers(getattr(host, "__wrapped__", host))):
+        return "another pack has replaced a part of ComfyUI's attention"
     return "the model is training" if comfy.model_management.in_training else None
 
 

@@ -81,7 +81,7 @@ def _show_wait(testing: dict[str, Any] | None = None) -> None:
 
 def _unload() -> None:
     """On the thread that runs prompts, so that none is running."""
-    if server := running_server():
+    if (server := running_server()) and comfy.model_management.loaded_models():
         _unload_is_ours.set()
         server.prompt_queue.set_flag("unload_models", True)
 

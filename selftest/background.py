@@ -32,7 +32,6 @@ class Background:
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
         self._usual: dict[Gpu, list[Task]] | None = None
-        self._has_unloaded = False
         self.again: Again | None = None  # the latest
         if host.usual_tasks:
             self._start()
@@ -41,7 +40,7 @@ class Background:
         with self._lock:
             if self.again and self.again.state == "running":
                 return False
-            self.again, self._has_unloaded = Again(), False
+            self.again = Again()
             self._start()
         return True
 
@@ -68,7 +67,7 @@ class Background:
                 elif time.monotonic() - quiet_since >= QUIET_SECONDS:
                     self._test_what_is_due()
             except _Wanted:
-                quiet_since, self._has_unloaded = time.monotonic(), False
+                quiet_since = time.monotonic()
             except Exception:  # every test still runs when a model needs it
                 log.exception("AMD Kernels: testing in the background has stopped")
                 with self._lock:
@@ -116,13 +115,7 @@ class Background:
             if again.state != "running":
                 raise _Wanted
 
-        again.go_on(give_way, self._make_room)
-
-    def _make_room(self) -> None:
-        """Once, until the host has been at work again. The user has asked for these tests, and models come back."""
-        if not self._has_unloaded:
-            self._has_unloaded = True
-            self._host.unload()
+        again.go_on(give_way, self._host.unload)  # the user has asked for these tests, and models come back
 
 
 def _obstacle(gpu: Gpu, held: float) -> str | None:

@@ -70,4 +70,4 @@ def test_the_estimate_covers_the_peak_and_hardly_grows_with_length(name, chunk_b
                 getattr(network, way)(x, **out)
             told, longer = (memory._needed(vae, way, shape(way, length), torch.float32) for length in (7, 8))
             assert 1.2 * used.peak < told < 3 * used.peak, (way, told / used.peak)
-            assert longer < 1.1 * told
+            assert longer < 1.12 * told  # the picture itself grows by a sixth

@@ -58,7 +58,7 @@ def reached_by(model, arguments):
             model(**arguments())
     finally:
         sys.setprofile(None)
-    owners = [sys.modules[name] for name in sorted(homes)]
+    owners = [sys.modules[name] for name in sorted(homes - {"comfy.model_management"})]  # which computes nothing
     owners += dict.fromkeys(base for part in model.modules() for base in type(part).__mro__[:-1])
     return [
         (owner, name)

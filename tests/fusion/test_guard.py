@@ -256,7 +256,8 @@ def test_a_fused_rope_gives_way_to_the_registry(comfyui, device, launches, monke
         monkeypatch.setitem(vars(comfy_kitchen.registry), "get_implementation", hook)
     with comfy_kitchen.use_backend("eager") if how == "use_backend" else nullcontext():
         assert_left_alone(block, arguments, "has a say in apply_rope")
-    assert not launches and asked == ["apply_rope"] * 4 * (how == "hook")
+    assert {launch.kernel.__name__ for launch in launches} == {"attention_kernel"}
+    assert asked == ["apply_rope"] * 4 * (how == "hook")
 
 
 @pytest.mark.every_pair

@@ -130,6 +130,15 @@ function refreshSoon() {
 }
 
 export function followRuns() {
+  // Only when these have returned is the workflow's tab the active one.
+  for (const name of ["loadGraphData", "loadApiJson"]) {
+    const load = app[name];
+    app[name] = async function (...args) {
+      const result = await load.apply(this, args);
+      refreshRuns();
+      return result;
+    };
+  }
   const { queuePrompt } = api;
   api.queuePrompt = async function (...args) {
     const tab = activeTab();

@@ -15,7 +15,7 @@ export const activeTab = () => ({ id: app.rootGraph.id, path: app.extensionManag
 
 function entryOf({ id, path }) {
   const isOpen = (tab) => app.extensionManager.workflow.openWorkflows.some((workflow) => workflow.path === tab.path);
-  const alike = tabs.filter((tab) => tab.id === id || (tab.id === NO_ID && tab.path === path));
+  const alike = tabs.filter((tab) => (tab.id === NO_ID ? tab.path === path : tab.id === id));
   return alike.find((tab) => tab.path === path) ?? alike.findLast((tab) => !isOpen(tab));
 }
 
