@@ -71,6 +71,10 @@ def _is_ours(vae: Any, peak: Peak) -> bool:
     return peak.guard.admits(peak.model, x) and runs_on_ours(IMAGE_NORM, x)
 
 
+def _largest_weight(model: torch.nn.Module) -> int:
+    return max(weight.numel() for weight in model.parameters())
+
+
 def _needed(vae: Any, way: str, shape: Sequence[int], dtype: torch.dtype) -> float | None:
     """Bytes for one picture or one video, if we know."""
     peak = next(filter(None, (known(vae.first_stage_model, way, shape) for known in _peaks)), None)
@@ -85,7 +89,7 @@ def _needed(vae: Any, way: str, shape: Sequence[int], dtype: torch.dtype) -> flo
     pixels = height * width * (vae.spacial_compression_decode() ** 2 if way == "decode" else 1)
     # The picture itself is held in the model's type, in pieces and joined, and in fp32.
     picture = peak.frames * vae.output_channels * (2 * dtype.itemsize + 4)
-    reordered = max(weight.numel() for weight in peak.model.parameters()) * dtype.itemsize
+    reordered = _largest_weight(peak.model) * dtype.itemsize
     elements = max(peak.per_pixel, 2 * QUERIES * peak.keys_each)
     return FIXED + reordered + HEADROOM * (peak.fixed + pixels * (elements * dtype.itemsize + picture))
 

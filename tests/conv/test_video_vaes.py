@@ -52,9 +52,7 @@ def test_the_estimate_covers_the_peak_and_hardly_grows_with_length(name, chunk_b
     chunk_bytes(2 * width * side**2 // 16 * 4)
     # At this size, the terms that do not grow with the pixels would hide the rest.
     monkeypatch.setattr(ReorderPlan, "__call__", lambda plan, weight: weight)
-    monkeypatch.setattr(network, "parameters", lambda: [torch.empty(0)], raising=False)
-    for part in (network.encoder, network.decoder):
-        monkeypatch.setattr(part, "parameters", network.parameters)
+    monkeypatch.setattr(memory, "_largest_weight", lambda model: 0)
     monkeypatch.setattr(memory, "FIXED", 0)
 
     def shape(way, length):

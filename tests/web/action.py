@@ -112,9 +112,7 @@ def test_an_upscale_model_gets_its_node_if_the_server_has_one(editor):
 def test_the_toggle_comes_into_view(editor, name):
     editor.open(template(name))
     editor.click_action()
-    editor.page.evaluate("app.extensionManager.toast.removeAll()")
-    expect(editor.page.locator(".p-toast-message")).to_have_count(0)
-    assert editor.toggle_is_in_view()
+    editor.wait_for_the_toggle_in_view()
     widths = "[...document.querySelectorAll('.amdk-status')].map(status => status.offsetWidth)"
     assert set(editor.page.evaluate(widths)) <= {0, 300}  # hidden, or in its node: not strewn over the canvas
 

@@ -169,9 +169,10 @@ class Editor:
         self.page.mouse.click(*_CENTRE)
         assert not check or self.prompt() != before
 
-    def toggle_is_in_view(self):
-        """Whether a click there would reach the canvas, and nothing that lies over it."""
-        return self.page.evaluate(f"""() => {{
+    def wait_for_the_toggle_in_view(self):
+        """Until a click there would reach the canvas, and nothing that lies over it. Toasts do not count."""
+        self.wait(f"""() => {{
+            app.extensionManager.toast.removeAll();
             app.canvas.draw(true, true);
             return document.elementFromPoint(...app.canvasPosToClientPos({_TOGGLES}[0])) === app.canvas.canvas;
         }}""")
