@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from .gpu import Gpu, triton_version
 from .linear import DirectPlan
 from .plan import Declined
@@ -20,6 +22,8 @@ class SecondGemm(DirectPlan):
     choice = 0
 
     def __init__(self, gpu: Gpu, p: Linear) -> None:
+        if p.epilogue.swiglu and p.epilogue.dtype == torch.float32:
+            raise Declined("beside an fp32 gate, a larger tile would spill")
         tiles = gpu.tuning.int8._replace(large=other_tile(gpu.tuning.other_int8, self.choice, p))
         super().__init__(replace(gpu, tuning=gpu.tuning._replace(int8=tiles)), p)
 

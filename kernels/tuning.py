@@ -164,6 +164,7 @@ RDNA3 = RDNA4._replace(
     attention=Tile(64, 16, 0, 4, 1, transposed=True),
     other_attention=(Tile(64, 16, 0, 4, 2, transposed=True, since=(3, 7)),),
     other_fp16_attention=(Tile(64, 32, 0, 4, 1, transposed=True, since=(3, 8)),),
+    attention_in_parts=Tile(32, 16, 64, 4, 1),
     other_conv=ConvTile(128, 128, 0, 32, 8),
 )
 RDNA3_INTEGRATED = RDNA3._replace(

@@ -10,5 +10,5 @@ MOST_PROCESSES = 4  # each may start a ComfyUI server
 if __name__ == "__main__":
     python = prepare_for_tests()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    workers = ("-n", str(min(os.cpu_count() or 1, MOST_PROCESSES)), "--dist", "loadfile")
+    workers = ("-n", str(min(os.cpu_count() or 1, MOST_PROCESSES)), "--dist", "loadfile", "--no-loadscope-reorder")
     sys.exit(run(python, "-m", "pytest", *workers, *sys.argv[1:], cwd=ROOT))

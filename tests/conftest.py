@@ -31,6 +31,12 @@ def pytest_addoption(parser):
     parser.addoption("--every-template", action="store_true", help="try the page's action on all official templates")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start processes take minutes each. They go first, so that no worker is left alone with one."""
+    slow = ("tests/test_compile.py", "tests/selftest/", "tests/web/", "tests/install/")
+    items.sort(key=lambda item: not item.nodeid.startswith(slow))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -29,10 +29,10 @@ def conv_tile(gpu: Gpu, dtype: torch.dtype, outputs: int, channels: int, depth: 
     split = dot_mode(gpu, dtype, "halves") == "halves"
     tiles = tuning.conv if tuning.can_dot(dtype) else (tuning.conv_halves if split else tuning.conv_fp32,)
     tile = next((tile for tile in tiles if -outputs % (tile.n + tile.tail) <= max(outputs // 8, 31)), tiles[-1])
-    # A step that stays within one tap needs no arithmetic for each column.
-    k = 32 if channels % 64 == 32 and tile.k == 64 else max(16, power_of_2(depth))
+    # A step that stays within one tap needs no arithmetic for each column. One that cannot is kept short, or it spills.
+    k = min(max(16, power_of_2(depth)), 32 if channels % 64 and tile.k == 64 else tile.k)
     m = min(tile.m, 64) if channels % 8 else tile.m  # such pixels load one value at a time, into a register each
-    return tile._replace(m=m, n=min(tile.n, max(16, power_of_2(outputs))), k=min(tile.k, k))
+    return tile._replace(m=m, n=min(tile.n, max(16, power_of_2(outputs))), k=k)
 
 
 def depthwise_tile(gpu: Gpu, outputs: int, channels_last: bool) -> ConvTile:
