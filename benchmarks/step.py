@@ -92,8 +92,8 @@ def measure() -> list[dict[str, Any]]:
     from ..testbed.other_models import OTHERS
 
     known = [name for name in MODELS if name not in OTHERS or hasattr(comfy.supported_models, OTHERS[name].config)]
-    rows = []
-    for name, format in progress("Steps", [(name, format) for name in known for format in MODELS[name][0]]):
+    jobs, rows = [(name, format) for name in known for format in MODELS[name][0]], []
+    for name, format in progress("Steps", jobs):
         rows.append(measure_model(name, format, MODELS[name][1]))
         models.free()
     return rows
