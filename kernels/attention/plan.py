@@ -106,4 +106,6 @@ class AttentionInParts(AttentionPlan):
         pays = tuning.matrix_units if p.q.dtype == torch.float32 else tuning.widens(p.q.dtype)
         if not (pays and tuning.attention_in_parts and p.q.shape[3] <= 128):
             raise Declined("fp16 parts gain nothing for this GPU, type and head size")
+        if gpu.amd and p.mask is not None and p.q.dtype == torch.float32 and triton_version() < (3, 7):
+            raise Declined("this Triton spills two parts beside a mask")
         return Parts, tuning.attention_in_parts
