@@ -5,7 +5,7 @@ import { addKernels, dropUnfed } from "./lib/insert.js";
 import { removeEmptyGroups } from "./lib/layout.js";
 import { isOurNode } from "./lib/pack.js";
 import { panel } from "./lib/panel.js";
-import { attachStatus, followRuns } from "./lib/runs.js";
+import { attachStatus, followRuns, refreshRuns } from "./lib/runs.js";
 import { TOGGLE, followToggle } from "./lib/toggle.js";
 
 const ACTION = { label: "Add AMD kernels", icon: "pi pi-bolt" };
@@ -42,6 +42,7 @@ if (!app.extensions.some(({ name }) => name === NAME)) {
     actionBarButtons: [{ ...ACTION, tooltip: "Add AMD kernels after every model, CLIP and VAE loader", onClick: act }],
     getCanvasMenuItems: () => [{ content: ACTION.label, callback: act }],
     nodeCreated,
+    afterConfigureGraph: () => void setTimeout(refreshRuns), // an undo makes the nodes anew
     setup() {
       document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
       const { graphToPrompt } = app;

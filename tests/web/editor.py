@@ -170,9 +170,8 @@ class Editor:
         assert not check or self.prompt() != before
 
     def wait_for_the_toggle_in_view(self):
-        """Until a click there would reach the canvas, and nothing that lies over it. Toasts do not count."""
+        """Until a click there would reach the canvas, and nothing that lies over it. Toasts go by themselves."""
         self.wait(f"""() => {{
-            app.extensionManager.toast.removeAll();
             app.canvas.draw(true, true);
             return document.elementFromPoint(...app.canvasPosToClientPos({_TOGGLES}[0])) === app.canvas.canvas;
         }}""")

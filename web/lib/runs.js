@@ -5,6 +5,7 @@ import { element, fill, groupBy, note } from "./dom.js";
 import { isOurKernel, isOurNode, nodesOf, request } from "./pack.js";
 import { activeTab, notePrompt, promptsOf } from "./tabs.js";
 
+const TAB_POLL_MS = 200;
 const WIDTH = 320;
 const STATUS_HEIGHT = 150;
 const NOT_RUN = "Run the workflow to see what served this node.";
@@ -130,15 +131,13 @@ function refreshSoon() {
 }
 
 export function followRuns() {
-  // Only when these have returned is the workflow's tab the active one.
-  for (const name of ["loadGraphData", "loadApiJson"]) {
-    const load = app[name];
-    app[name] = async function (...args) {
-      const result = await load.apply(this, args);
-      refreshRuns();
-      return result;
-    };
-  }
+  // No event says that another tab has become the active one, and each frontend switches in its own way.
+  let shown;
+  setInterval(() => {
+    const tab = JSON.stringify(activeTab());
+    if (tab !== shown) refreshRuns();
+    shown = tab;
+  }, TAB_POLL_MS);
   const { queuePrompt } = api;
   api.queuePrompt = async function (...args) {
     const tab = activeTab();
