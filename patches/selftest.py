@@ -80,8 +80,9 @@ def _show_wait(testing: dict[str, Any] | None = None) -> None:
 
 
 def _unload() -> None:
-    """On the thread that runs prompts, so that none is running."""
-    if (server := running_server()) and comfy.model_management.loaded_models():
+    """On the thread that runs prompts, so that none is running. A model that runs on the CPU would stay loaded."""
+    loaded = filter(None, comfy.model_management.loaded_models())
+    if (server := running_server()) and any(_card(each.load_device) for each in loaded):
         _unload_is_ours.set()
         server.prompt_queue.set_flag("unload_models", True)
 
