@@ -22,7 +22,7 @@ PACKAGES = (
     *("filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing-extensions"),  # torch's
     "numpy==2.1.3",  # later ones call functions that Wine's C library lacks
     *("triton-windows<3.9", "packaging", "psutil", "safetensors", "tqdm"),
-    *("colorama", "hypothesis", "pytest"),
+    *("colorama", "gguf", "hypothesis", "pytest"),
 )
 
 # Settings for this system's Python and compiler are wrong there. Without bytecode, each child takes a minute to start.
