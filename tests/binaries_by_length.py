@@ -25,8 +25,9 @@ for op in OPS.values():
             for plan in op.plans:
                 try:
                     binaries = {tuple(map(binary_of, plan_of(op, plan, gpu, call).launches)) for call in calls}
-                except Declined:
-                    assert plan != "triton", f"{op.name}, {case.name}"
+                except Declined as refusal:
+                    unoffered = "no such tile" in str(refusal) or "no int8 dot to avoid" in str(refusal)
+                    assert unoffered or (op.name == "attention" and plan != "triton"), f"{op.name}, {plan}: {refusal}"
                     continue
                 assert all(binary for launches in binaries for binary in launches)
                 counts[f"{op.name}, {case.name}, {plan}"] = len(binaries)

@@ -56,7 +56,8 @@ def test_wide_rows_do_not_spill_and_load_128_bits():
 def test_bf16_on_rdna2_does_not_spill():
     ops = ("--op", "attention", "vae_attention")
     status, report = _json(ROOT, "compile", "--arch", "gfx1032", *ops, "--dtype", "bfloat16", "--jobs", "1")
-    assert status == 0 and {row["kernel"] for row in report["binaries"]} >= {"attention", "scores", "mix"}
+    kernels = {"attention", "sort_tiles", "parts", "scores", "mix"}
+    assert status == 0 and {row["kernel"] for row in report["binaries"]} == kernels
     assert not any(row["spills"] for row in report["binaries"])
 
 

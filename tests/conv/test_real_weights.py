@@ -11,7 +11,7 @@ from harness import DEVICE
 
 pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference", "few_launches")
 
-SIDE = 16 if INTERPRETED else 256
+SIDE = 64 if INTERPRETED else 256
 
 
 @pytest.fixture(scope="module")
@@ -32,4 +32,4 @@ def test_stable_diffusions_vae_agrees_with_stock_and_gives_the_picture_back(weig
         return vae.decode(vae.encode(picture))
 
     got, _ = assert_all_ours(round_trip, "VAE encoder", "VAE decoder", "VAE block", "vae_attention")
-    assert torch.corrcoef(torch.stack([got.cpu().flatten(), picture.flatten()]))[0, 1] > 0.8  # from 2x2 latents
+    assert (got.cpu() - picture).abs().mean() < 0.1

@@ -38,7 +38,7 @@ def test_ltx_gives_stocks_video_however_it_is_cut_into_chunks(seed, chunk_bytes,
 
 
 # The smallest width that each takes here, and its latent's channels, pixels and frames for one of the latent's.
-SIZES = {"wan2.2": (16, 48, 16, 4), "ltx": (8, 128, 32, 8), "hunyuan": (32, 16, 8, 4), "hunyuan1.5": (8, 32, 16, 4)}
+SIZES = {"wan2.2": (32, 48, 16, 4), "ltx": (8, 128, 32, 8), "hunyuan": (32, 16, 8, 4), "hunyuan1.5": (8, 32, 16, 4)}
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -68,4 +68,4 @@ def test_the_estimate_covers_the_peak_and_hardly_grows_with_length(name, chunk_b
                 getattr(network, way)(x, **out)
             told, longer = (memory._needed(vae, way, shape(way, length), torch.float32) for length in (7, 8))
             assert 1.2 * used.peak < told < 3 * used.peak, (way, told / used.peak)
-            assert longer < 1.12 * told  # the picture itself grows by a sixth
+            assert longer < 1.1 * told

@@ -58,7 +58,7 @@ def reached_by(model, arguments):
             model(**arguments())
     finally:
         sys.setprofile(None)
-    owners = [sys.modules[name] for name in sorted(homes - {"comfy.model_management"})]  # which computes nothing
+    owners = [sys.modules[name] for name in sorted(homes)]
     owners += dict.fromkeys(base for part in model.modules() for base in type(part).__mro__[:-1])
     return [
         (owner, name)
@@ -120,7 +120,9 @@ def check(model, arguments, change, decorator, first_step):
         run(model, arguments, setting, change, decorator, first_step) for setting in (OURS, OFF)
     )
     case = change.args, decorator, first_step, served
-    assert our_calls == stock_calls and difference(ours, stock) < 1e-4, case
+    assert difference(ours, stock) < 1e-4, case
+    # Fused code asks about memory, devices and interrupts when it needs to, not as often as stock does.
+    assert our_calls == stock_calls or change.args[0] is sys.modules["comfy.model_management"], case
     assert first_step == 0 or paths(served)[0], case  # nothing is left over from the trial before
 
 

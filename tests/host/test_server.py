@@ -76,7 +76,8 @@ def test_prompt_to_image_without_a_model_node(server, tiny):
     graph = Graph()
     file = server.add("text_encoders", "qwen", tiny.weights("krea2_qwen"))
     clip = graph.add("CLIPLoader", clip_name=file, type="krea2")
-    clip = graph.add("AMDKernelsCLIP", clip=clip, enabled=True, kernel="eager")  # 36 layers are slow to interpret
+    # The linears of 36 layers are slow to interpret.
+    clip = graph.add("AMDKernelsCLIP", clip=clip, enabled=True, kernel="auto", linear="eager")
     latent = graph.sample(load(server, graph, tiny, "krea2", "fp8"))
     graph.nodes[latent[0]]["inputs"]["positive"] = graph.add("CLIPTextEncode", clip=clip, text="a")
     graph.report("latent", latent)
@@ -87,7 +88,7 @@ def test_prompt_to_image_without_a_model_node(server, tiny):
     assert sampling["name"] == "Sampling" and sampling["node"] is None and sampling["served"]
     # On a GPU, `auto` may find that the host's kernels are the faster ones.
     assert result["latent"]["launches"] or torch.cuda.is_available()
-    assert result["outputs"][clip[0]]["text"] == ["qwen3vl_4b (not quantized): eager"]
+    assert result["outputs"][clip[0]]["text"] == ["qwen3vl_4b (not quantized): auto, linear eager"]
 
 
 def test_an_override_changes_its_family_alone(server, tiny):
