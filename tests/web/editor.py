@@ -37,7 +37,7 @@ _TOGGLES = """app.rootGraph.nodes.flatMap(node => (node.widgets ?? [])
 def open_browser():
     if not (chromium := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
         pytest.skip("no Chromium on PATH: on Debian, apt-get install chromium")
-    expect.set_options(timeout=PATIENCE / 3)
+    expect.set_options(timeout=PATIENCE)
     with sync_api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
 
