@@ -67,15 +67,33 @@ class Scope:
 
 
 _active: ContextVar[Scope | None] = ContextVar("amd_kernels_scope", default=None)
-_ambient = Scope()
+_ambient = Scope()  # the latest, for a thread that has inherited no context
+_own_ambient: ContextVar[list[Scope] | None] = ContextVar("amd_kernels_ambient_scope", default=None)
+
+
+def _ambient_scope() -> Scope:
+    return own[0] if (own := _own_ambient.get()) else _ambient
 
 
 def current_scope() -> Scope:
-    return _active.get() or _ambient
+    return _active.get() or _ambient_scope()
 
 
 def renew_ambient_scope(setting: Setting | None = None) -> Scope:
     """Begins a new run for the calls that no node covers. They keep their setting unless one is given."""
     global _ambient
-    _ambient = Scope(setting or _ambient.setting)
+    _ambient = Scope(setting or _ambient_scope().setting)
+    if own := _own_ambient.get():
+        own[0] = _ambient
     return _ambient
+
+
+@contextmanager
+def ambient_setting(setting: Setting) -> Iterator[Scope]:
+    """For the current task and those that it starts. ComfyUI can run several prompts by turns."""
+    token = _own_ambient.set([_ambient])
+    try:
+        yield renew_ambient_scope(setting)
+    finally:
+        renew_ambient_scope(Setting())
+        _own_ambient.reset(token)

@@ -6,8 +6,6 @@ The caller queues the passes at ComfyUI's own `/prompt`, which checks them as it
 import uuid
 from typing import Any
 
-import comfy.model_management
-
 from ..display import BadInput
 from ..patches import records
 from ..patches.prompt_graph import (
@@ -131,8 +129,8 @@ def _nearest_image(prompt: Graph, links: list[list[Any]]) -> list[Any] | None:
 def cancel(queue: Any) -> None:
     if _passes:
         drop_passes(queue, _passes[0])
-    if (record := records.latest(_passes)) and record.state == "running":
-        comfy.model_management.interrupt_current_processing()
+    for prompt_id in _passes:
+        queue.interrupt_if_running(prompt_id)
 
 
 def status(queue: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 from comfy_execution.utils import get_executing_context
 
 from ..dispatch.decide import log_once
-from ..dispatch.scope import Setting, current_scope, renew_ambient_scope
+from ..dispatch.scope import Setting, ambient_setting, current_scope, renew_ambient_scope
 from . import prompt_graph, records
 from .context import holding
 from .recognise import describe_clip, describe_model, describe_vae
@@ -39,7 +39,7 @@ def drop_passes(queue: Any, comparison: str) -> None:
         pass
 
 
-def _execute(
+async def _execute(
     original: Callable[..., Any], executor: Any, prompt: Any, prompt_id: str, *args: Any, **kwargs: Any
 ) -> Any:
     with ExitStack() as stack:
@@ -47,7 +47,7 @@ def _execute(
             prompt = _begin(stack, executor, prompt, prompt_id, args[0] if args else kwargs.get("extra_data", {}))
         except Exception as error:  # it would end the thread that runs every prompt
             log_once(f"this prompt is not as we know them, so the panel cannot show it ({error!r})")
-        return original(executor, prompt, prompt_id, *args, **kwargs)
+        return await original(executor, prompt, prompt_id, *args, **kwargs)
 
 
 def _begin(stack: ExitStack, executor: Any, prompt: Any, prompt_id: str, extra_data: dict[str, Any]) -> Any:
@@ -56,8 +56,7 @@ def _begin(stack: ExitStack, executor: Any, prompt: Any, prompt_id: str, extra_d
     workflow = (extra_data.get("extra_pnginfo") or {}).get("workflow") or {}
     is_on = comparison["on"] if comparison else not prompt_graph.is_toggled_off(prompt, workflow)
     _switch(is_on)
-    stack.callback(renew_ambient_scope, Setting())
-    record.elsewhere.append(renew_ambient_scope(Setting(enabled=is_on)).served)
+    record.elsewhere.append(stack.enter_context(ambient_setting(Setting(enabled=is_on))).served)
     if comparison:
         record.is_measured = True
         stack.callback(_end_pass, record, executor.server.prompt_queue, comparison["id"])
@@ -86,11 +85,13 @@ def _end_pass(record: Record, queue: Any, comparison: str) -> None:
         drop_passes(queue, comparison)
 
 
-def _note_message(original: Callable[..., Any], executor: Any, event: str, data: Any, *args: Any, **kwargs: Any) -> Any:
-    if record := records.current.get():
-        # An error's message also holds the failed node's inputs, which would keep its models alive.
-        record.messages[event] = {name: data[name] for name in ("nodes", "exception_message") if name in data}
-    return original(executor, event, data, *args, **kwargs)
+def _note_message(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Later releases pass the prompt's run before the event."""
+    match records.current.get(), args:
+        case Record() as record, (str(event), dict(data), *_) | (_, str(event), dict(data), *_):
+            # An error's message also holds the failed node's inputs, which would keep its models alive.
+            record.messages[event] = {name: data[name] for name in ("nodes", "exception_message") if name in data}
+    return original(executor, *args, **kwargs)
 
 
 def _take_peak() -> int | None:
@@ -154,7 +155,7 @@ def install(patches: Patches) -> None:
     """After the patches that begin runs, so that a stage holds its run."""
     if not (execution := sys.modules.get("execution")):  # a script has no prompts
         return
-    patches.wrap(execution.PromptExecutor, "execute", _execute)
+    patches.wrap(execution.PromptExecutor, "execute_async", _execute)
     patches.wrap(execution.PromptExecutor, "add_message", _note_message)
     for name, describe, owner, methods in (
         (SAMPLING, _describe_guider, comfy.samplers.CFGGuider, ("sample",)),
