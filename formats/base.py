@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels.language import source_key, triton
 from ..kernels.problems import Weight
+from ..kernels.stored import strided_pointers
 
 
 class Draws(Protocol):
@@ -40,6 +41,7 @@ class Format(str):
     dtypes: tuple[torch.dtype, ...]  # that `Weight.data` may have; a quantizer writes the first
     bits = 8  # of `Weight.data` for each column
     plain = False  # `load` only reads each column's element, so a kernel may do that itself
+    rows_together = 1  # whose bytes are mingled, so that a weight can be cut only between such groups
     block = 0  # columns that share a block scale, where the format fixes that
     block_dtype: torch.dtype  # of the block scales that a quantizer writes
     unit = 1.0  # what `load` gives is this many times too small, which the epilogue makes up for
@@ -49,6 +51,8 @@ class Format(str):
     # A Triton function that gives a [rows, COUNT] tile before the weight's own scale: int8 or floats. `row` is a
     # column of rows that exist, and `row_ptrs` their starts. Past `COLUMNS`, any finite value.
     load: Any
+    # For a `plain` format, a Triton function that gives the address of each row's and column's element.
+    pointers: Any = strided_pointers
     # A Triton function that quantizes and stores a tile, for a format that `kernels.encode` writes.
     store: Any
 

@@ -1,4 +1,7 @@
-"""int8: a signed byte for each element, with any strides. One scale, or one a row, and ConvRot or not."""
+"""int8: a signed byte for each element, with any strides. One scale, or one a row, and ConvRot or not.
+
+On RDNA4, ComfyUI's dynamic VRAM has comfy-kitchen reorder each weight that stays on the GPU into tiles.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.language import tl, triton
-from ..kernels.numerics import divide, rint, round_randomly
+from ..kernels.numerics import divide, index, rint, round_randomly
+from ..kernels.plan import Declined
 from ..kernels.problems import Weight
 from ..kernels.stored import load_plain
 from .base import Described, Draws, Format, size_in
@@ -34,10 +38,11 @@ class Int8(Format):
     dtypes = (torch.int8,)
     plain = True
     load, store = load_plain, store_int8
-    quant_formats = ("int8_tensorwise",)
-    layouts = ("TensorWiseINT8Layout",)
-    parameters = ("scale", "convrot", "convrot_groupsize")
-    float_linear, int8_linear, fused_gemm = "int8_float_linear", "int8_linear", "fused_int8_product"
+    quant_formats: tuple[str, ...] = ("int8_tensorwise",)
+    layouts: tuple[str, ...] = ("TensorWiseINT8Layout",)
+    parameters = ("scale", "convrot", "convrot_groupsize", "tiled")
+    float_linear: str | None = "int8_float_linear"
+    int8_linear, fused_gemm = "int8_linear", "fused_int8_product"
     dequantizer: str = "dequantize_int8_simple_dtype"
     rotating_dequantizer = "dequantize_int8_convrot_weight_dtype"
 
@@ -52,7 +57,8 @@ class Int8(Format):
         return Described(width, size_in(marker, "convrot_groupsize", 256) if rotated else 0, {"convrot": rotated})
 
     def of_layer(self, data: Tensor, params: Any) -> Weight:
-        return Weight(self, data, params.scale, rotation=params.convrot_groupsize if params.convrot else 0)
+        format = TILED_INT8 if getattr(params, "tiled", False) else self
+        return Weight(format, data, params.scale, rotation=params.convrot_groupsize if params.convrot else 0)
 
     def merge_ops(self, rotated: bool = False, row_scales: bool = False) -> tuple[str, ...]:
         if rotated:
@@ -64,7 +70,7 @@ class Int8(Format):
 
     def dequantizer_call(self, w: Weight, dtype: torch.dtype) -> dict[str, Any]:
         rotation = {"group_size": w.rotation} if w.rotation else {}
-        return {"q": w.data, "scale": w.scale, **rotation, "output_dtype_code": _DTYPE_CODES[dtype]}
+        return {"q": self.codes(w), "scale": w.scale, **rotation, "output_dtype_code": _DTYPE_CODES[dtype]}
 
     def int8_call(self, input: Tensor, w: Weight, bias: Tensor | None) -> dict[str, Any]:
         rotation = {"convrot": w.rotation > 0, "convrot_groupsize": w.rotation or 256}
@@ -78,5 +84,41 @@ class Int8(Format):
         }
 
 
-INT8 = Int8("int8")
-FORMATS = (INT8,)
+@triton.jit
+def tiled_pointers(
+    data_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr
+) -> tl.tensor:
+    return data_ptr + (row // 256 * (256 * STRIDE_ROW) + row % 256 * 64) + (column // 64 * (256 * 64) + column % 64)
+
+
+@triton.jit
+def load_tiled(
+    FORMAT: tl.constexpr, row_ptrs: tl.tensor, block_scales_ptr: tl.tensor, codebook_ptr: tl.tensor,
+    row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    column = first + index(tl.arange(0, COUNT), WIDE)[None, :]
+    if COLUMNS % COUNT != 0:
+        column %= COLUMNS
+    return tl.load(tiled_pointers(row_ptrs - row * STRIDE_ROW, row, column, STRIDE_ROW, 1))
+
+
+class TiledInt8(Int8):
+    """Each 256 rows lie as [columns / 64, 256, 64]. No checkpoint holds this, and no op of ours writes it."""
+
+    rows_together = 256
+    load, pointers = load_tiled, tiled_pointers
+    quant_formats, layouts = (), ()
+    float_linear, int8_linear, fused_gemm = None, "int8_linear_tiled_weight", "fused_tiled_int8_product"
+
+    def check(self, w: Weight) -> None:
+        if len(w.data) % 256 or w.columns % 64:
+            raise ValueError(f"a weight of shape {list(w.data.shape)} is not whole tiles of 256 by 64")
+        if not w.data.is_contiguous():
+            raise Declined("a tiled weight that is not contiguous")
+
+    def codes(self, w: Weight) -> Tensor:
+        return w.data.reshape(-1, w.columns // 64, 256, 64).transpose(1, 2).reshape(w.data.shape)
+
+
+INT8, TILED_INT8 = FORMATS = Int8("int8"), TiledInt8("tiled_int8")

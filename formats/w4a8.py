@@ -152,6 +152,7 @@ class Planes(Format):
 
 class W3(Planes):
     bits, low_bits = 3, 2
+    quant_formats = ("w3a8_int8",)
 
 
 class W4(Planes):
@@ -162,6 +163,7 @@ class W4(Planes):
 
 class W5(Planes):
     bits = 5
+    quant_formats = ("w5a8_int8",)
 
 
 class W6(Planes):

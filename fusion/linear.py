@@ -75,7 +75,7 @@ def _activated(hidden: Tensor, name: str, spent: bool) -> Input:
 def _of_floats(linear: Any, borrowed: Borrowed | None, rows: Input) -> Tensor:
     if borrowed is not None and borrowed.int8_rows and rows.foldable and not borrowed.low_rank:
         op, call = borrowed.call(rows.like)
-        if op.name == "int8_linear":  # the one that won activates as it quantizes, as in stock
+        if "input_act" in op.parameters:  # the one that won activates as it quantizes, as in stock
             return run(op, call | rows.foldable)
     if borrowed is not None:
         return borrowed.linear(rows.floats(strided=not borrowed.int8_rows))

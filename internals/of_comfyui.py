@@ -1,5 +1,6 @@
 """ComfyUI's private names. A method that we wrap needs no probe: its patch is left out if it has gone."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,11 @@ def is_streamed(layer: Any) -> bool:
     return isinstance(state, dict) and state.get("signature", True) is None and not state.get("resident", True)
 
 
+def is_combined(layer: Any) -> bool:
+    """Whether dynamic VRAM has joined its weight to its neighbours'. The layer then has none of its own to lend."""
+    return getattr(vars(layer).get("_combined_linear"), "_v_weight", None) is not None
+
+
 def convolves_in_kitchen() -> bool:
     """Releases after 0.33 send fp16 convolutions to comfy-kitchen."""
     return hasattr(comfy.ops, "_fp16_linear_wanted")
@@ -44,6 +50,12 @@ def convolves_in_kitchen() -> bool:
 def _source(name: str) -> Path:
     """Another pack may have replaced the functions themselves."""
     return Path(comfy.ops.__file__).parent / name
+
+
+@cache
+def reorders_weights() -> bool:
+    """Whether dynamic VRAM lets comfy-kitchen lay out the weights that stay on the GPU."""
+    return mentions(_source("model_prefetch.py"), "optimize_for_gemm")
 
 
 @private("ComfyUI", "_v, _prefetch and _model_dtype", "layers and blocks run as in stock")

@@ -130,7 +130,7 @@ def gemm_kernel(
         if PLAIN and M > 1:
             # [K, N] from the start: on RDNA, a transpose in the loop leaves the tile unswizzled in shared memory.
             k = first + index(tl.arange(0, K), WIDE)[:, None]
-            w_ptrs = data_ptr + tl.minimum(n, outputs - 1)[None, :] * STRIDE_ROW + k * STRIDE_COLUMN
+            w_ptrs = FORMAT.pointers(data_ptr, tl.minimum(n, outputs - 1)[None, :], k, STRIDE_ROW, STRIDE_COLUMN)
             w = tl.load(w_ptrs) if COLUMNS % K == 0 else tl.load(w_ptrs, k < COLUMNS, other=0.0)
         else:
             w = FORMAT.load(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats.int8 import INT8
 from .gemm import gemm_kernel
 from .gpu import Gpu
 from .plan import Declined, Launch, Plan, allocate, cdiv, placeholder, power_of_2, require_floats
@@ -45,7 +44,7 @@ def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int, parts: int) -
         if weight.codebook is not None:
             tile = tile._replace(unroll=min(tile.unroll, tuning.codebook_unroll))
     elif tuning.can_dot(dtype):
-        tiles = tuning.int8 if weight.format is INT8 and dtype == torch.int8 else tuning.packed
+        tiles = tuning.int8 if weight.format.plain and dtype == torch.int8 else tuning.packed
         tile = (tuning.two_parts if parts == 2 else tiles).for_rows(rows)
     else:
         raise Declined(f"{gpu.arch} has no fast {dtype} GEMM in Triton")

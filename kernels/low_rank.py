@@ -52,7 +52,8 @@ class LowRankPlan(Plan):
             down = self._turn.out
         if by_our_gemm:
             # A rank is a few outputs, so only short tiles give every core some.
-            gpu = replace(gpu, tuning=gpu.tuning._replace(packed=Tiles(*[gpu.tuning.packed.small] * 3)))
+            short = gpu.tuning.packed.small
+            gpu = replace(gpu, tuning=gpu.tuning._replace(packed=Tiles(short, short, short)))
             self._gemm = GemmPlan(gpu, operands, Weight(dense.BY_DTYPE[turned], down), Epilogue(dtype), floats=turned)
         self.launches = [launch for plan in (self._turn, self._gemm) if plan for launch in plan.launches]
 

@@ -31,12 +31,19 @@ def load_columns(
 
 
 @triton.jit
+def strided_pointers(
+    data_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr
+) -> tl.tensor:
+    return data_ptr + row * STRIDE_ROW + column * STRIDE_COLUMN
+
+
+@triton.jit
 def load_plain(
     FORMAT: tl.constexpr, row_ptrs: tl.tensor, block_scales_ptr: tl.tensor, codebook_ptr: tl.tensor,
     row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
     STRIDE_ROW: tl.constexpr, STRIDE_COLUMN: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The `load` of a format that is `plain`."""
+    """The `load` of a format that has `strided_pointers`."""
     return load_columns(row_ptrs, first, COUNT, COLUMNS, STRIDE_COLUMN, WIDE)
 
 

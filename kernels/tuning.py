@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-# Row counts that end the "small" and "medium" size classes. Tiles and verdicts change only here, and after one row.
+# Row counts that end the "small" and "medium" size classes. Verdicts change only here, and after one row.
 SMALL_ROWS = 16
 MEDIUM_ROWS = 768
 LONG_TOKENS = 8192
@@ -43,9 +43,11 @@ class Tiles(NamedTuple):
     small: Tile
     medium: Tile
     large: Tile
+    # The small tile serves this many. A short prompt is one row of medium tiles: too few programs, and mostly padding.
+    few_rows: int = SMALL_ROWS
 
     def for_rows(self, rows: int) -> Tile:
-        tile: Tile = getattr(self, size_class(rows))
+        tile: Tile = self.small if rows <= self.few_rows else getattr(self, size_class(rows))
         return tile
 
 
@@ -138,11 +140,11 @@ _RDNA_CONV = (
 )  # fmt: skip
 RDNA4 = Tuning(
     "rdna4",
-    int8=Tiles(Tile(16, 32, 128, 2), Tile(64, 128, 64, 4), Tile(128, 128, 64, 8)),
+    int8=Tiles(Tile(16, 32, 128, 2), Tile(64, 128, 64, 4), Tile(128, 128, 64, 8), few_rows=64),
     other_int8=(Tile(128, 128, 64, 4, since=(3, 6)), Tile(128, 256, 64, 8, since=(3, 6))),
     # With one stage, every wave decodes the weight's tile again. With two, it is decoded once, into shared memory.
-    packed=Tiles(DEFAULT.packed.small, Tile(128, 64, 32, 8, 2), Tile(256, 64, 32, 8, 2)),
-    two_parts=Tiles(DEFAULT.packed.small, *[Tile(128, 64, 32, 8, 2)] * 2),
+    packed=Tiles(DEFAULT.packed.small, Tile(128, 64, 32, 8, 2), Tile(256, 64, 32, 8, 2), few_rows=32),
+    two_parts=Tiles(DEFAULT.packed.small, Tile(128, 64, 32, 8, 2), Tile(128, 64, 32, 8, 2), few_rows=64),
     attention=Tile(128, 32, 0, 8, 1, transposed=True),
     other_attention=(Tile(128, 32, 0, 8, 2, transposed=True, since=(3, 7)),),
     other_fp16_attention=(Tile(128, 64, 0, 8, 1, transposed=True, since=(3, 6)),),
@@ -155,7 +157,7 @@ RDNA4 = Tuning(
 )
 RDNA3 = RDNA4._replace(
     name="rdna3",
-    int8=Tiles(RDNA4.int8.small, *(tile._replace(regroup=True) for tile in RDNA4.int8[1:])),
+    int8=RDNA4.int8._replace(medium=Tile(64, 128, 64, 4, regroup=True), large=Tile(128, 128, 64, 8, regroup=True)),
     other_int8=(
         Tile(128, 128, 64, 4, regroup=True, since=(3, 8)),
         Tile(128, 256, 64, 8, regroup=True, since=(3, 8)),
@@ -177,10 +179,10 @@ RDNA3_5 = RDNA3._replace(name="rdna3.5", launch_work=2**39)
 CDNA = RDNA4._replace(name="cdna", lanes=64, launch_work=2**44)
 NVIDIA = Tuning(
     "nvidia",
-    int8=Tiles(Tile(16, 32, 512, 4, 3), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
+    int8=Tiles(Tile(16, 32, 512, 4, 3), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3), few_rows=32),
     other_int8=(Tile(128, 128, 128, 8, 3),),
     packed=Tiles(Tile(16, 32, 256, 4, 4), Tile(128, 32, 128, 4, 3), Tile(128, 64, 64, 4, 3)),
-    two_parts=Tiles(Tile(16, 32, 128, 4, 3), *[Tile(64, 64, 64, 4, 3)] * 2),
+    two_parts=Tiles(Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
     attention=Tile(64, 64, 0, 4, 3),
     attention_in_parts=Tile(64, 32, 64, 4, 2),
     most_masked_keys=64,
@@ -208,7 +210,8 @@ HOPPER = NVIDIA._replace(
 )
 
 # The interpreter's time goes by the number of tiles, not by their size.
-_HUGE = Tiles(*[Tile(32, 128, 1024, 4)] * 3)
+_HUGE_TILE = Tile(32, 128, 1024, 4)
+_HUGE = Tiles(_HUGE_TILE, _HUGE_TILE, _HUGE_TILE)
 _HUGE_CONV = ConvTile(256, 128, 0, 1024, 4)
 INTERPRETER = Tuning(
     "interpreter",

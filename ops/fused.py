@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..formats.base import Format
-from ..formats.int8 import INT8
 from ..formats.table import first_by
 from ..kernels.plan import Declined
 from ..kernels.problems import Epilogue, Linear, Rope, Rows, Weight
@@ -157,7 +156,7 @@ def _gemm_call(
     depth: int = 6144,
     batch: int = 1,
 ) -> Call:
-    rows, outputs = s.rows(rows), s.outputs(outputs)
+    rows, outputs = s.rows(rows), s.outputs(outputs, format.rows_together)
     call = {"codes": s.codes(batch, rows, depth), "row_scales": s.near(0.01, batch, rows, 1), "dtype": s.dtype}
     call |= format.sample(s, outputs, depth)._asdict()
     call["bias"] = s.normal(outputs) if ending == "split" else None
@@ -184,7 +183,7 @@ def _gemm_cases(format: Format) -> tuple[Any, ...]:
 
 
 def _gemm(name: str, format: Format) -> Op:
-    if format is INT8:  # there is nothing to expand
+    if format.plain:  # there is nothing to expand
         return _row(name, fused_gemm, ANY_TILE, _gemm_cases(format))
     return _row(name, fused_gemm, INT8_ROWS, _gemm_cases(format), preferred=EXPAND_FOR_MANY_ROWS)
 

@@ -1,13 +1,17 @@
 """int8 weights, with and without ConvRot: the quantizers, the dequantizers and the linears."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
+from comfy_kitchen import registry
 from comfy_kitchen.backends.eager.quantization import DTYPE_CODE_TO_DTYPE, DTYPE_TO_CODE
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..formats.int8 import INT8
+from ..formats.base import Format
+from ..formats.int8 import INT8, TILED_INT8
 from ..kernels.plan import Declined
 from ..kernels.problems import Decode, Encode, Linear, Rows, Weight
 from .op import Call, Op, Plans, case, timed
@@ -91,6 +95,20 @@ def int8_linear(
     return with_residual(rows, stored, bias, out_dtype, residual, residual_scale)
 
 
+@wraps(int8_linear, assigned=())
+def int8_linear_tiled_weight(**call: Any) -> Linear:
+    p = int8_linear(**call)
+    return p._replace(weight=p.weight._replace(format=TILED_INT8))
+
+
+def _stock_for_tiled(backend: str, call: Call) -> Callable[..., Tensor]:
+    """Only comfy-kitchen's HIP backend has this op."""
+    if backend != "eager":
+        return registry.get_implementation("int8_linear_tiled_weight", backend, call)
+    linear = registry.get_implementation("int8_linear", backend)
+    return lambda weight, **call: linear(weight=TILED_INT8.codes(Weight(TILED_INT8, weight)), **call)
+
+
 def int8_linear_rms_modulated(
     x: Tensor,
     norm_weight: Tensor | None,
@@ -123,8 +141,10 @@ def int8_linear_modulated(
     return p._replace(rows=p.rows._replace(scale=modulation_scale.reshape(-1)))
 
 
-def linear_call(s: Sample, rows: int, outputs: int, depth: int, bias: bool = False, convrot: bool = True) -> Call:
-    outputs = s.outputs(outputs)
+def linear_call(
+    s: Sample, rows: int, outputs: int, depth: int, bias: bool = False, convrot: bool = True, format: Format = INT8
+) -> Call:
+    outputs = s.outputs(outputs, format.rows_together)
     return {
         "x": s.normal(1, s.rows(rows), depth),
         "weight": s.codes(outputs, depth),
@@ -181,8 +201,8 @@ def _with_down_projection(build: Any, **options: Any) -> tuple[Any, ...]:
     return *stream_cases(build, rotate=True, **options), down
 
 
-def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = INT8_GEMM) -> Op:
-    return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True)
+def _linear(problem: Any, cases: tuple[Any, ...], plans: Plans = INT8_GEMM, **options: Any) -> Op:
+    return Op(problem.__name__, "linear", problem, plans, cases, eager_needs_int_mm=True, **options)
 
 
 def _streaming(problem: Any, plans: Plans, cases: tuple[Any, ...]) -> Op:
@@ -208,6 +228,7 @@ OPS = (
         ),
         ANY_TILE,
     ),
+    _linear(int8_linear_tiled_weight, linear_cases(linear_call, format=TILED_INT8), ANY_TILE, stock=_stock_for_tiled),
     _linear(int8_linear_modulated, linear_cases(_modulated_call)),
     _linear(int8_linear_rms_modulated, linear_cases(_modulated_call, norm=True)),
 )

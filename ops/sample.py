@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.gpu import INTERPRETED
+from ..kernels.plan import cdiv
 from ..kernels.tuning import SMALL_ROWS
 
 KREA2_TOKENS = 4352  # a 1024x1024 image and a prompt
@@ -19,8 +20,8 @@ class Sample:
     def rows(self, count: int) -> int:
         return SMALL_ROWS + 1 + count % 3 if INTERPRETED and count > SMALL_ROWS else count
 
-    def outputs(self, count: int) -> int:
-        return min(count, 80) if INTERPRETED else count
+    def outputs(self, count: int, multiple: int = 1) -> int:
+        return cdiv(min(count, 80) if INTERPRETED else count, multiple) * multiple
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, dtype=dtype or self.dtype, device=self.device, generator=self._generator)

@@ -94,8 +94,9 @@ def lora_cases(build: Callable[..., Call], **options: Any) -> tuple[Case, ...]:
     """From a `build(sample, rows, outputs, depth, **options)`. One row, a few and many each have a way of their own."""
 
     def with_lora(s: Sample, rows: int, rank: int, outputs: int = 1008, depth: int = 1024) -> Call:
-        down, up = s.normal(rank, depth) * depth**-0.5, s.normal(s.outputs(outputs), rank) * rank**-0.5
-        return build(s, rows, outputs=outputs, depth=depth, **options) | {"down": down, "up": up / 2}
+        call = build(s, rows, outputs=outputs, depth=depth, **options)
+        down, up = s.normal(rank, depth) * depth**-0.5, s.normal(len(call["data"]), rank) * rank**-0.5
+        return call | {"down": down, "up": up / 2}
 
     return (
         case("a LoRA", with_lora, rows=1101, rank=32),

@@ -48,7 +48,7 @@ def _one(device: torch.device) -> Tensor:
 
 @cache
 def _other_parameters(kind: type, format: Format) -> tuple[tuple[str, Any], ...]:
-    """With their defaults. Any other value, as of `transposed` or `tiled`, means bytes in an order of its own."""
+    """With their defaults. Any other value, as of `transposed`, means bytes in an order of its own."""
     known = ("orig_dtype", "orig_shape", *format.parameters)
     return tuple((field.name, field.default) for field in dataclasses.fields(kind) if field.name not in known)
 
@@ -187,8 +187,10 @@ class Borrowed(NamedTuple):
         weight, bias = self.weight, None if self.bias is None else self.bias[part]
         low_rank = self.low_rank and self.low_rank._replace(up=self.low_rank.up[part])
         if not isinstance(weight, Weight):
-            return Borrowed(weight[part], bias, False, low_rank)
+            return Borrowed(weight[part], bias, False, low_rank) if is_plain(weight) else None
         if weight.block_scales is not None or (weight.rotation and not self.int8_rows):
+            return None
+        if any(edge % weight.format.rows_together for edge in part.indices(len(weight.data))[:2]):
             return None
         scale = weight.scale if weight.scale is None or weight.scale.numel() == 1 else weight.scale[part]
         return Borrowed(weight._replace(data=weight.data[part], scale=scale), bias, self.int8_rows, low_rank)
@@ -251,7 +253,13 @@ class Loan:
             if stored is not None:  # the copy may have been laid out anew, or merged into floats
                 same = type(tensor) in PLAIN_TENSORS and tensor.dtype == stored.data.dtype
                 stored = stored._replace(data=tensor) if same else stored_weight(tensor)
-        return Borrowed(tensor.to(dtype), bias) if stored is None else Borrowed(stored, bias, self._int8_rows)
+        if stored is not None and (self._int8_rows or stored.format.float_linear):
+            return Borrowed(stored, bias, self._int8_rows)
+        tensor = tensor.to(dtype)
+        # comfy-kitchen's own GEMM would quantize the rows.
+        return Borrowed(
+            tensor.dequantize() if type(tensor) is QuantizedTensor and not self._int8_rows else tensor, bias
+        )
 
     def __exit__(self, *error: object) -> None:
         if self._lent:
@@ -334,7 +342,7 @@ def borrow(layer: Any, input: Tensor, bypass: Sequence[Term] = (), rows: int | N
     if type(tensor) is QuantizedTensor and (misfit := QUANTIZED.misfit or QUANTIZED_LINEARS.misfit):
         return misfit
     weight = stored_weight(tensor)
-    if weight is None or not weight.format.float_linear:
+    if weight is None or not (weight.format.float_linear or weight.format.int8_linear):
         return "its weight is in a layout that we do not read"
     if type(tensor) in PLAIN_TENSORS:
         if loaded_dtype(tensor) != tensor.dtype:

@@ -17,6 +17,8 @@ from torch import nn
 from .. import models
 from ..dispatch.scope import Setting
 from ..dispatch.table import OPS
+from ..formats.int8 import INT8, TILED_INT8
+from ..internals.of_comfyui import reorders_weights
 from ..kernels.gpu import Gpu
 from ..kernels.problems import FLOATS
 from ..selftest.needs import ops_named
@@ -35,6 +37,7 @@ _USUAL_MERGES = (
     "dequantize_per_tensor_fp8", "stochastic_rounding_fp8", "dequantize_int8_convrot_weight_dtype",
     "quantize_int8_convrot_weight",
 )  # fmt: skip
+_WHEN_TILED = {INT8.int8_linear: TILED_INT8.int8_linear, INT8.fused_gemm: TILED_INT8.fused_gemm}
 
 
 def _tasks(gpu: Gpu, names: Iterable[str], dtype: torch.dtype | None, setting: Setting) -> list[Task]:
@@ -64,6 +67,10 @@ def _ops_named_by(kind: type) -> frozenset[str]:
     return frozenset((*named, *["fused_rows"] * ("linear_input_act" in found)))
 
 
+def _has_tiled_int8(patcher: Any, gpu: Gpu, dtype: torch.dtype | None) -> bool:
+    return gpu.arch.startswith("gfx12") and dtype == torch.bfloat16 and patcher.is_dynamic() and reorders_weights()
+
+
 def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
     """For what ComfyUI is about to load: a diffusion model, a text encoder or a VAE."""
     network = patcher.model
@@ -80,6 +87,8 @@ def tasks_of(patcher: Any, gpu: Gpu, setting: Setting) -> list[Task]:
     else:
         return []
     names.update(*(linear_ops(layer, dtype, bool(fused) or "fused_rows" in names) for layer in layers.values()))
+    if _has_tiled_int8(patcher, gpu, dtype):
+        names |= {tiled for plain, tiled in _WHEN_TILED.items() if plain in names}
     patched = (layers.get(key.rpartition(".")[0]) for key in patcher.patches if isinstance(key, str))
     merges = set().union(*map(merge_ops, patched))
     # The older loader merges in a dtype of its own while it loads. Layers that are not resident merge as they run.

@@ -183,7 +183,8 @@ class Draw(Sample):
     def rows(self, count):
         return count
 
-    outputs = rows
+    def outputs(self, count, multiple=1):
+        return count + -count % multiple
 
     def pick(self, *options):
         return self.random.choice(options)

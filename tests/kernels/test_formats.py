@@ -21,7 +21,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 def test_a_sample_decodes_as_comfy_kitchen_decodes_it(format):
     if format.dequantizer == "dequantize_w4a8_int8_weight" and not kitchen_reads(format.bits):
         pytest.skip("this comfy-kitchen has no storage of this width")
-    weight = format.sample(Draw(0, torch.float32), 16, 256)
+    weight = format.sample(Draw(0, torch.float32), max(16, format.rows_together), 256)
     name, call = format.dequantizer_for(weight), format.dequantizer_call(weight, torch.float32)
     (want,) = formula(Decode(weight, torch.float32))
     assert_rounded(eager(name, **call), want)

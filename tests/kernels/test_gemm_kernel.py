@@ -127,7 +127,7 @@ def test_the_epilogues_of_a_fused_block(seed):
 
 
 @each_tuning
-@pytest.mark.parametrize("rows", [1, SMALL_ROWS, SMALL_ROWS + 1, MEDIUM_ROWS + 1])
+@pytest.mark.parametrize("rows", [1, SMALL_ROWS, SMALL_ROWS + 1, 65, MEDIUM_ROWS + 1])
 @pytest.mark.parametrize("weight_format", [INT8, E4M3])
 def test_every_tile_gives_the_exact_sums_of_small_integers(tuning, rows, weight_format):
     draw, outputs, depth = (
