@@ -20,6 +20,11 @@ def _by(modulation_dims: Any, x: Tensor) -> Steps:
     return {} if modulation_dims is None else by_runs(modulation_dims, x)
 
 
+def _require_whole(x: Tensor, options: dict[str, Any], modulation_dims: Any) -> None:
+    if hasattr(layers, "chunk_tokens") and layers.chunk_tokens(x, options, modulation_dims):
+        raise Declined("ComfyUI runs it in chunks of tokens, which takes less memory")
+
+
 def _normed(norm: Any, x: Tensor, modulation: Any, by: Steps) -> Input:
     called = not hasattr(layers, "modulated_norm")  # newer ComfyUI reads only a norm's eps
     return layer_normed(norm, x, called, scale=modulation.scale, shift=modulation.shift, **by)
@@ -82,6 +87,7 @@ def _double_block(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     options = transformer_options or {}
+    _require_whole(img, options, modulation_dims_img)
     img_by, txt_by = _by(modulation_dims_img, img), _by(modulation_dims_txt, txt)
     if type(block.img_mlp) is not nn.Sequential:
         raise Declined("an MLP that is neither Flux.1's nor Flux.2's")
@@ -114,6 +120,7 @@ def _single_block(
     in_place: bool = False,
 ) -> Tensor:
     options = transformer_options or {}
+    _require_whole(x, options, modulation_dims)
     by = _by(modulation_dims, x)
     modulation = _modulations(block.modulation, vec)[0] if block.modulation else vec
     projected = project(block.linear1, _normed(block.pre_norm, x, modulation, by))

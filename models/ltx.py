@@ -12,6 +12,7 @@ from ..fusion.guard import Fusion
 from ..fusion.linear import add_gated, gelu, project, project_normed
 from ..fusion.proof import Probe
 from ..fusion.steps import Input, Steps, attention, by_frame, rope_
+from ..internals.of_torch import children_of
 from ..kernels.plan import Declined
 from . import Model
 
@@ -51,7 +52,8 @@ def _attend(attn: Any, qkv: list[Tensor], mask: Any, options: dict[str, Any]) ->
     attend = partial(attention, host.optimized_attention, attn, attn_precision=attn.attn_precision)
     attend = partial(attend, transformer_options=options)
     if not isinstance(mask, model.GuideAttentionMask):
-        return attend(qkv, attn.heads, **{} if mask is None else {"mask": mask})
+        named = mask is not None or "comfy_attention" in children_of(attn)  # later releases pass even None
+        return attend(qkv, attn.heads, **{"mask": mask} if named else {})
     (q, k, v), start, stop = qkv, mask.guide_start, mask.guide_start + mask.tracked_count
     parts = slice(start), slice(start, stop), slice(stop, None)
     for part, guide in zip(parts, (mask.noisy_mask, mask.tracked_mask, None), strict=True):

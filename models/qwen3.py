@@ -25,6 +25,7 @@ from ..dispatch.table import OPS
 from ..fusion.guard import Fusion, require_none
 from ..fusion.proof import Probe, proving
 from ..fusion.steps import eps_of, run_step
+from ..internals.of_comfyui import is_combined
 from ..kernels.plan import Declined
 from ..kernels.problems import NOMINAL_WIDTH
 from ..patches.allocations import unrecorded
@@ -162,7 +163,8 @@ def _is_new_token(block: Any, *args: Any, **kwargs: Any) -> bool:
     x, cache, attn = kwargs.get("x"), kwargs.get("past_key_value"), block.self_attn
     if args or x is None or x.shape[1] != 1 or not cache or getattr(attn, "q_norm", None) is None:
         return False
-    if getattr(attn, "merged_qkv", False) or getattr(block.mlp, "merged_mlp", False):
+    merged = getattr(attn, "merged_qkv", False) or getattr(block.mlp, "merged_mlp", False)
+    if merged or is_combined(attn.q_proj) or is_combined(block.mlp.gate_proj):
         raise Declined("its projections are merged")
     if type(cache) is _FIXED:
         return bool(cache.index > 0)

@@ -1,8 +1,10 @@
 """The VAEs of Wan 2.1 and 2.2, for images and video. Krea2 and Qwen-Image use the first too."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from comfy.ldm.wan import vae as host
@@ -32,16 +34,17 @@ PEAKS = {
 }
 
 
-def _strip_size() -> float:
-    """Elements, above which newer ComfyUI works in strips of rows."""
-    return getattr(host, "STRIP_ELEMS", float("inf"))
+def _strip_size(part: Any, is_image: bool) -> float:
+    """Elements, above which later ComfyUI works in strips of rows. Wan 2.2's VAE does so for an image alone."""
+    file = import_module(type(part).__module__)
+    return getattr(file, "STRIP_ELEMS", math.inf) if is_image or file is host else math.inf
 
 
-def _require_whole_tensors(block: Any, x: Tensor) -> None:
+def _is_whole(block: Any, x: Tensor, feat_cache: Any = None, *args: Any, **kwargs: Any) -> bool:
     """Strips need less memory than we do. They still run on our convolutions and norms."""
-    if x.numel() > _strip_size():
+    if x.numel() > _strip_size(block, feat_cache is None):
         raise NotWanted("ComfyUI runs it in strips, in less memory")
-    images.require_our_convolution(block, x)
+    return True
 
 
 def _read_by_layer(norm: Any, x: Tensor, cache: list[Any] | None, position: Any, tops_up: bool) -> Tensor:
@@ -114,7 +117,7 @@ def _probe_attention(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
         # A ComfyUI that works in strips knows best what they need.
-        if (type(vae), way) not in PEAKS or len(shape) != 5 or _strip_size() < float("inf"):
+        if (type(vae), way) not in PEAKS or len(shape) != 5 or _strip_size(vae, False) < math.inf:
             return None
         image, video = PEAKS[type(vae), way]
         tensors = video if shape[2] > (4 if way == "encode" else 1) else image
@@ -145,7 +148,7 @@ MODEL = Model(
     (_target(host.WanVAE), _target(host_22.WanVAE)),
     (
         *(
-            _fusion("Wan VAE block", _target(kind), _block, _probe_chunks, BLOCK_OPS, requires=_require_whole_tensors)
+            _fusion("Wan VAE block", _target(kind), _block, _probe_chunks, BLOCK_OPS, applies=_is_whole)
             for kind in (host.ResidualBlock, host_22.ResidualBlock)
         ),
         *(

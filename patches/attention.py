@@ -28,7 +28,7 @@ from ..internals.of_torch import children_of, is_compiled, submodules
 from ..kernels.attention.problems import WIDEST_HEAD
 from ..kernels.gpu import gpu_of
 from ..ops.peers import SDPA, TIMED_ATTENTION
-from .bytecode import global_paths
+from .bytecode import global_paths, strings_in
 from .context import holding, no_fallback
 from .origin import is_stock
 from .runs import run_state
@@ -74,6 +74,11 @@ def _helpers(host: Callable[..., Any]) -> list[tuple[dict[str, Any], str]]:
 
 def has_foreign_override(options: dict[str, Any]) -> bool:
     return options.get(OVERRIDE) is not None
+
+
+def _is_steered(wrapper: Callable[..., Any], options: dict[str, Any]) -> bool:
+    """Whether it reads one of these options before it calls its function, as for seamless tiling."""
+    return type(wrapper) is not FunctionType or any(map(options.get, strings_in(wrapper.__code__)))
 
 
 def _why_not_ours(host: Callable[..., Any], options: Any, name: str = "") -> str | None:
@@ -225,8 +230,8 @@ def attend(
     q, k, v = qkv
     qkv.clear()
     heads, preferred = q.shape[1], children_of(owner).get("comfy_attention")
-    named = getattr(preferred, "function", None)
-    if not named and _may_replace(host, options):
+    direct = not (getattr(preferred, "function", None) or _is_steered(host, options))
+    if _may_replace(host, options) and direct:
         out = _as_function(host.__name__, q, k, v, heads, mask, skip_reshape=True, enable_gqa=True)
         if out is not None:
             return out
@@ -234,7 +239,7 @@ def attend(
         return q.new_empty(len(q), q.shape[2], heads * q.shape[3])
     extra: dict[str, Any] = {}
     if k.shape[1] != heads:
-        sdpa = host is host_attention.attention_pytorch and not (named or has_foreign_override(options))
+        sdpa = direct and host is host_attention.attention_pytorch
         # Where flash cannot share them, SDPA would drop to its math fallback.
         if (
             sdpa

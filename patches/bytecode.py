@@ -18,6 +18,7 @@ def names_in(code: CodeType) -> set[str]:
     return {name for part in _with_nested(code) for name in part.co_names}
 
 
+@cache
 def strings_in(code: CodeType) -> set[str]:
     """Any of them may be a name for `getattr`."""
     return {text for part in _with_nested(code) for text in part.co_consts if isinstance(text, str)}

@@ -38,7 +38,7 @@ def _is_wanted(x: Any) -> bool:
 
 def _is_left_to_stock(linear: Any, x: Tensor) -> bool:
     """Where stock may skip the layer's own code, or has a kernel that does all of it and that ours has not beaten."""
-    if is_altered(linear):
+    if not isinstance(linear, nn.Module) or is_altered(linear):
         return True
     if not isinstance(linear.weight, QuantizedTensor):
         fast = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)

@@ -3,6 +3,7 @@
 Each builder imports its own module, since an older ComfyUI lacks some and the tests are collected without any.
 """
 
+import inspect
 import json
 from contextlib import contextmanager
 from importlib import import_module
@@ -32,7 +33,12 @@ def narrowed(path, **sizes):
     """For a part whose sizes its parent writes out."""
     module, name = path.split(":")
     part = getattr(_host(module), name)
-    with mock.patch.object(_host(module), name, lambda *args, **kwargs: part(*args, **kwargs | sizes)):
+
+    def build(*args, **kwargs):
+        by_place = dict(zip(inspect.signature(part).parameters, args, strict=False))
+        return part(**by_place | kwargs | sizes)
+
+    with mock.patch.object(_host(module), name, build):
         yield
 
 
@@ -56,6 +62,7 @@ def as_vae(network, latent_dim, channels=3, **attributes):
     vae = of("sd:VAE", {"pixel_space_vae": torch.ones(())}, DEVICE, dtype=torch.float32)
     vae.first_stage_model, vae.latent_dim, vae.output_channels = network, latent_dim, channels
     vae.patcher = of("model_patcher:ModelPatcher", network, DEVICE, DEVICE)
+    network.current_patcher = vae.patcher
     vae.process_output, vae.crop_input = lambda out: out, False
     vae.memory_used_encode = vae.memory_used_decode = lambda shape, dtype: 1
     vars(vae).update(attributes)

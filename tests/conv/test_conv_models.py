@@ -237,7 +237,7 @@ def _rebuild(block, monkeypatch):
 @pytest.mark.every_pair
 @pytest.mark.parametrize("alter", [_hook, _wrap, _patch_a_class, _patch_torchs_convolution, _rescale, _rebuild])
 def test_an_altered_block_runs_as_stock(wan, alter, monkeypatch):
-    block, x = copy.deepcopy(wan.first_stage_model.decoder.middle[0]).to(DEVICE), normal(1, 32, 1, 3, 4)
+    block, x = copy.deepcopy(wan.first_stage_model.decoder.middle[0]).to(DEVICE), normal(1, 32, 2, 3, 4)
     plain = block(x)
     alter(block, monkeypatch)
     want = block(x)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from conv import architectures
 from conv.architectures import as_vae, randomised
-from conv.watching import assert_all_ours, normal, pack
+from conv.watching import assert_all_ours, assert_close, normal, pack
 from host.helpers import Allocations
 
 from comfyui_amd_kernels.kernels.conv.weights import ReorderPlan
@@ -69,3 +69,23 @@ def test_the_estimate_covers_the_peak_and_hardly_grows_with_length(name, chunk_b
             told, longer = (memory._needed(vae, way, shape(way, length), torch.float32) for length in (7, 8))
             assert 1.2 * used.peak < told < 3 * used.peak, (way, told / used.peak)
             assert longer < 1.1 * told
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("bf16", torch.float32), ("bf16", torch.float16), ("int8", torch.float32)]
+)
+def test_h3s_decoder_is_fused(comfyui, tiny, monkeypatch, launches, format, dtype):
+    monkeypatch.setattr("comfyui_amd_kernels.fusion.linear.HALVED_FROM", 0)  # as for a batch of tiles
+
+    def build(operations=comfyui.ops.disable_weight_init):
+        return architectures.of("ldm.minimax.vae:ViT3DDecoder", 2, 1, num_layers=2, heads=4, operations=operations)
+
+    decoder = build() if format == "bf16" else build(comfyui.ops.mixed_precision_ops({}, dtype))
+    decoder.load_state_dict(tiny.models.random_weights(build, format, ("transformer_blocks.",), gains=(".weight",)))
+    decoder, latent = decoder.to(DEVICE, *[dtype] * (format == "bf16")), normal(2, 24, 2, 2, 2, dtype=dtype)
+    want = decoder(latent)
+    with pack() as scope:
+        got = decoder(latent)
+    assert_close(got, want, 0.03 if format == "int8" else max(1e-4, 4 * torch.finfo(dtype).eps))
+    assert ("MiniMax H3 VAE block", "fused") in scope.served
+    assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 2

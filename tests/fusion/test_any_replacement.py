@@ -13,6 +13,7 @@ from comfyui_amd_kernels.dispatch.scope import Scope
 
 pytestmark = pytest.mark.usefixtures("installed")
 
+HOUSEKEEPING = ("comfy.model_management", "comfy.system_memory")
 STEPS = 3
 DECORATORS = {
     "none": lambda new, old: new,
@@ -122,7 +123,7 @@ def check(model, arguments, change, decorator, first_step):
     case = change.args, decorator, first_step, served
     assert difference(ours, stock) < 1e-4, case
     # Fused code asks about memory, devices and interrupts when it needs to, not as often as stock does.
-    assert our_calls == stock_calls or change.args[0] is sys.modules["comfy.model_management"], case
+    assert our_calls == stock_calls or any(change.args[0] is sys.modules.get(name) for name in HOUSEKEEPING), case
     assert first_step == 0 or paths(served)[0], case  # nothing is left over from the trial before
 
 

@@ -69,3 +69,15 @@ def test_a_block_takes_70_percent_of_the_memory_and_two_passes(families, monkeyp
     print(f"{name} {format}: {ours.peak / unfused.peak:.0%}, {ours.passes} for {len(unfused.passes)} passes")
     assert ours.peak <= 0.7 * unfused.peak
     assert len(ours.passes) <= 2 < len(unfused.passes)
+
+
+@pytest.mark.latest
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+def test_h3_takes_less_than_a_stock_block_that_halves_its_mlp(comfyui, families, monkeypatch, format):
+    """As later releases do for a long video. Until then the name means nothing."""
+    monkeypatch.setattr("comfyui_amd_kernels.fusion.linear.HALVED_FROM", 0)
+    monkeypatch.setattr("comfy.model_management.should_use_bf16", lambda *_, **__: True)
+    model = families.model("minimax-h3", format, **FAMILIES["minimax-h3"][1])
+    monkeypatch.setattr("comfy.ldm.minimax.model.MLP_CHUNK_TOKENS", 0, raising=False)
+    ours, unfused = (costs(families, "minimax-h3", model, fusion) for fusion in ("triton", "eager"))
+    assert ours.peak < unfused.peak

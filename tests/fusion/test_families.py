@@ -209,3 +209,12 @@ def test_ggufs_bare_layer_norms_are_fused_unless_they_differ(
     ours, served = call(block, OURS, arguments)
     assert paths(served) == ({"wan_block"}, set()) and difference(ours, call(block, OFF, arguments)[0]) < 1e-4
     assert [dict(launch.variant[3]).get("NORM") for launch in launches].count("layer") == (2 if forked else 6)
+
+
+@pytest.mark.latest
+def test_h3_as_its_templates_have_it_with_a_pruned_modulation_in_fp32(families, monkeypatch):
+    monkeypatch.setattr("comfy.model_management.should_use_bf16", lambda *_, **__: True)
+    model = families.model("minimax-h3", "int8", adaln_curve_grid=16, time_embed_dim=8)
+    (ours, served), (stock, _) = (run(families, "minimax-h3", model, setting) for setting in (OURS, OFF))
+    assert paths(served) == ({"minimax_h3_block"}, set())
+    assert difference(ours, stock) < 0.03

@@ -59,7 +59,12 @@ def test_a_models_attention_function_may_be_another_packs(comfyui, device, monke
     block, arguments = build(comfyui, device, kind)
     owner, name = (model, "optimized_attention_masked") if kind == "krea2" else (math, "optimized_attention")
     stock, calls = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda q, *args, **kwargs: calls.append(q.shape) or -stock(q, *args, **kwargs))
+
+    def theirs(q, *args, **kwargs):
+        calls.append((type(q), (q if isinstance(q, torch.Tensor) else q.peek()).shape))
+        return -stock(q, *args, **kwargs)
+
+    monkeypatch.setattr(owner, name, theirs)
     (ours, served), (expected, _) = (call(block, setting, arguments) for setting in (OURS, OFF))
     assert paths(served)[0] and not paths(served)[1] and calls == [calls[0]] * 4
     assert difference(joined(ours), joined(expected)) < 1e-4
@@ -188,8 +193,8 @@ def test_the_comparison_sees_through_massive_activations(comfyui, device, monkey
 
     stock = layers.apply_mod
 
-    def negated(tensor, factor, shift=None, dims=None):
-        return stock(tensor, factor if shift is not None else -factor, shift, dims)
+    def negated(tensor, factor, shift=None, modulation_dims=None):
+        return stock(tensor, factor if shift is not None else -factor, shift, modulation_dims)
 
     monkeypatch.setattr(layers, "apply_mod", written_in(layers, negated))
     block, arguments = build(comfyui, device, "single", torch.bfloat16)
@@ -305,13 +310,19 @@ def test_a_callback_may_copy_the_models_options(tiny):
 
 
 def test_a_wrapper_may_write_to_the_prompt(tiny):
-    def negate(apply_model, args):
-        args["c"]["c_crossattn"][:, :2] *= -1
-        return apply_model(args["input"], args["timestep"], **args["c"])
+    """No later step sees it."""
 
-    model = tiny.model("krea2").clone()
-    model.set_model_unet_function_wrapper(negate)
-    assert_close(*both(model)[:2])
+    def negating(written):
+        def negate(apply_model, args):
+            prompt = written(args["c"]["c_crossattn"])
+            prompt[:, :2] *= -1
+            return apply_model(args["input"], args["timestep"], **args["c"] | {"c_crossattn": prompt})
+
+        model = tiny.model("krea2").clone()
+        model.set_model_unet_function_wrapper(negate)
+        return model
+
+    assert_close(sample(negating(lambda prompt: prompt), OURS)[0], sample(negating(torch.clone), OFF)[0])
 
 
 def test_a_model_that_has_moved_is_left_out_alone(comfyui, device, tiny, installed, monkeypatch):

@@ -20,6 +20,7 @@ EXPECTED = {
     "w4a4": ("convrot_w4a4_linear", "dequantize_convrot_w4a4_weight"),
     "w4a8": ("w4a8_int8_linear", "dequantize_w4a8_int8_weight"),
 }
+OTHER_WIDTHS = ("w3a8_int8", "w5a8_int8", "w6a8_int8")  # see test_later_features.py
 EAGER = Setting(kernel="eager")
 
 
@@ -31,7 +32,8 @@ def expanded(layer):
 
 def test_these_are_all_the_formats(comfyui, tiny):
     assert set(EXPECTED) == set(tiny.FORMATS) - {"bf16"}
-    assert set(comfyui.quant_ops.QUANT_ALGOS) <= {format.config["format"] for format in tiny.models.FORMATS.values()}
+    made = {format.config["format"] for format in tiny.models.FORMATS.values()}
+    assert set(comfyui.quant_ops.QUANT_ALGOS) <= made | set(OTHER_WIDTHS)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])

@@ -16,7 +16,7 @@ from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from .helpers import bound, difference
 from .test_text_encoder import generate
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair]
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.every_pair, pytest.mark.latest]
 
 FUSED = {"fusion": "triton", "attention": "triton"}
 UNET = {
@@ -119,11 +119,12 @@ RUNS = {
     "wan_vae": (partial(through, [architectures.wan, architectures.wan_22]), {"conv", "vae_attention"}),
     "ltx_vae": (partial(through, [architectures.ltx]), {"conv", "image_norm"}),
     "hunyuan_vae": (partial(through, [architectures.hunyuan]), {"conv", "vae_attention"}),
+    "minimax_vae": (partial(through, [architectures.minimax]), {"conv", "attention"}),
     "esrgan": (upscaled, {"conv"}),
     "unet": (denoised, {"conv"}),
 }
 # Where a block is newer than the oldest ComfyUI that we support: a model that came with it.
-SINCE = {"ltx": "MiniMaxH3", "minimax_h3": "MiniMaxH3", "qwen_image21": "QwenImage21"}
+SINCE = dict.fromkeys(("ltx", "minimax_h3", "minimax_vae"), "MiniMaxH3") | {"qwen_image21": "QwenImage21"}
 
 
 def test_no_name_patch_or_model_is_left_out():

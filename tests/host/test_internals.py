@@ -84,7 +84,7 @@ def remove(owner, name):
     return lambda monkeypatch, folder: monkeypatch.delattr(owner, name)
 
 
-TRANSFORMERS = {"flux", "krea2", "ltx", "minimax_h3", "qwen3", "qwen_image", "wan", "z_image"}
+TRANSFORMERS = {"flux", "krea2", "ltx", "minimax_h3", "minimax_vae", "qwen3", "qwen_image", "wan", "z_image"}
 FUSING = {*models.FILES} - {"qwen_image21"}  # ComfyUI 0.33 has nothing for that file to patch
 WITH_REGISTRY = {"rope", "linear", "logits", "input_act", *TRANSFORMERS}
 # How the name moves; what names it in the reason; the patches and models that go with it.
@@ -124,7 +124,7 @@ def test_a_moved_name_costs_what_needs_it_and_says_so(tiny, moved, caplog, name)
     stock = tiny.sample(bound(model, enabled=False)[0])
     moved(move)
     left_out = patches.left_out()
-    (names,) = left_out.keys() - parts
+    (names,) = left_out.keys() - parts - {"qwen_image21"}
     assert parts <= left_out.keys() and all(word in reason for reason in left_out.values())
     assert left_out[names] in caplog.text and f"{names}: this" in format_report(report())
     (key,) = AMDKernelsModel.execute(model).ui["amd_kernels"]

@@ -1,6 +1,7 @@
 """Text generation as ComfyUI does it after 0.33: a fixed cache, angles updated in place, and blocks replayed."""
 
 import contextlib
+import copy
 import dataclasses
 import gc
 import subprocess
@@ -94,9 +95,13 @@ def test_a_cache_that_we_do_not_know_is_named(comfyui, tiny, monkeypatch):
     llama, clip = comfyui.text_encoders.llama, tiny.clip()
     paged, model = dataclasses.make_dataclass("Paged", [], bases=(llama.FixedKV,)), model_of(clip)
     model.fixed_kv, caches = True, model.init_kv_cache
-    monkeypatch.setattr(model, "init_kv_cache", lambda *args: [paged(**vars(cache)) for cache in caches(*args)])
+
+    def as_paged(*args):  # later releases share the counters among caches of the plain class alone
+        return [paged(**copy.deepcopy(vars(cache))) for cache in caches(*args)]
+
+    monkeypatch.setattr(model, "init_kv_cache", as_paged)
     fused, binding = bound(clip, fusion="triton", linear="eager")
-    assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
+    assert torch.equal(generate(fused, 3), generate(bound(clip, linear="eager")[0], 3))
     assert "Paged" in binding.scope.served["qwen3_token", "stock"]
 
 

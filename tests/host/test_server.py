@@ -72,6 +72,7 @@ def test_three_branches_of_one_model(server, bare_server, tiny, name, format, lo
 
 
 @pytest.mark.every_pair
+@pytest.mark.latest
 def test_prompt_to_image_without_a_model_node(server, tiny):
     graph = Graph()
     file = server.add("text_encoders", "qwen", tiny.weights("krea2_qwen"))

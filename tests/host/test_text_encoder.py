@@ -56,12 +56,13 @@ def close(logits, expected):
 
 
 @pytest.mark.parametrize("format", ["bf16", pytest.param("fp8", marks=pytest.mark.every_pair)])
-def test_new_tokens_run_fused(tiny, launches, format):
+def test_new_tokens_run_fused(comfyui, tiny, launches, format):
     clip = tiny.clip(format)
     fused, binding = bound(clip, fusion="triton")
     assert close(generate(fused, 4), generate(bound(clip, enabled=False)[0], 4))
     assert ("qwen3_token", "fused") in binding.scope.served
-    assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 3 * 3  # not for the prompt
+    for_the_prompt = hasattr(comfyui.text_encoders.llama, "rope_matrix")  # later releases give it to comfy-kitchen
+    assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 3 * (3 + for_the_prompt)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_an_altered_block_runs_as_it_is(comfyui, tiny, change):
         else:  # stock code that computes something else, as a later release may
             block.post_attention_layernorm.__class__ = Rectified
     fused, binding = bound(clip, fusion="triton", linear="eager")
-    assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
+    assert torch.equal(generate(fused, 3), generate(bound(clip, linear="eager")[0], 3))
     assert {"hook": "hooked", "block": "did not match"}[change] in binding.scope.served["qwen3_token", "stock"]
 
 
