@@ -61,7 +61,7 @@ def cudnn(enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _cudnn_attention() -> Iterator[None]:
+def cudnn_attention() -> Iterator[None]:
     """ComfyUI prefers flash attention, which torch lacks on Windows. cuDNN's can be twice as fast."""
     import comfy.ops
 
@@ -81,7 +81,7 @@ def stock_set_ups() -> Iterator[str]:
             with stock(backend):
                 yield backend
                 if is_nvidia:
-                    with _cudnn_attention():
+                    with cudnn_attention():
                         yield f"{backend}, cuDNN attention"
 
 

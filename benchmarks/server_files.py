@@ -1,4 +1,4 @@
-"""Krea2's files with random weights, where the stock loaders look for them."""
+"""Krea2's files and an upscale model with random weights, where the stock loaders look for them."""
 
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from ..testbed.comfyui import import_comfyui
 
 LORA_RANK = 32
 TEXT_ENCODER, VAE, LORA = "qwen.safetensors", "vae.safetensors", "lora.safetensors"
+UPSCALER = "esrgan.safetensors"
 
 
 def model_file(format: str) -> str:
@@ -43,11 +44,11 @@ def write_files(models_folder: Path, formats: list[str]) -> None:
     from ..testbed import models, vae_models
 
     device = comfy.model_management.get_torch_device()
-    files = {
-        Path("text_encoders", TEXT_ENCODER): lambda: models.qwen_weights("fp8", device),
-        Path("vae", VAE): lambda: vae_models.vae_weights("krea2", device),
-        Path("loras", LORA): lambda: _lora(device),
-    }
+    files = {Path("upscale_models", UPSCALER): lambda: vae_models.esrgan(device).model.state_dict()}
+    if formats:
+        files[Path("text_encoders", TEXT_ENCODER)] = lambda: models.qwen_weights("fp8", device)
+        files[Path("vae", VAE)] = lambda: vae_models.vae_weights("krea2", device)
+        files[Path("loras", LORA)] = lambda: _lora(device)
     for format in formats:
         drawn = "bf16" if format.isupper() else format
         files[Path("diffusion_models", model_file(format))] = partial(models.krea2_weights, drawn, device)

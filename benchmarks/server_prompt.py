@@ -12,7 +12,10 @@ from torch import Tensor
 from ..testbed.server import PATIENCE, Graph, Server
 from .server_files import LORA, TEXT_ENCODER, VAE
 
-STAGES = {"CLIPTextEncode": "encoding", "KSampler": "sampling", "VAEDecode": "decoding"}  # any other node is "loading"
+STAGES = {  # any other node is "loading"
+    "CLIPTextEncode": "encoding", "RandomPrompt": "encoding", "KSampler": "sampling", "VAEDecode": "decoding",
+    "ImageUpscaleWithModel": "upscaling",
+}  # fmt: skip
 
 
 class Image(NamedTuple):
@@ -34,14 +37,23 @@ def krea2_graph(model_file: str, lora: bool, enabled: bool, seed: int, pixels: i
     clip = graph.add("AMDKernelsCLIP", clip=graph.add("CLIPLoader", clip_name=TEXT_ENCODER, type="krea2"), **setting)
     vae = graph.add("AMDKernelsVAE", vae=graph.add("VAELoader", vae_name=VAE), **setting)
     text = graph.add("CLIPTextEncode", clip=clip, text=f"{seed} lighthouses on a basalt cliff, in sea mist. " * 6)
+    empty = graph.add("EmptySD3LatentImage", width=pixels, height=pixels, batch_size=1)
+    sample_and_decode(graph, model, text, empty, vae, seed, steps)
+    return graph
+
+
+def sample_and_decode(
+    graph: Graph, model: Any, text: Any, empty: Any, vae: Any, seed: int, steps: int, between: str | None = None
+) -> None:
+    """From links. The latent goes through a node of the class `between`, if there is one."""
     latent = graph.add(
         "KSampler", model=model, positive=text, negative=graph.add("ConditioningZeroOut", conditioning=text),
-        latent_image=graph.add("EmptySD3LatentImage", width=pixels, height=pixels, batch_size=1),
-        seed=seed, steps=steps, cfg=1.0, sampler_name="euler", scheduler="simple", denoise=1.0,
+        latent_image=empty, seed=seed, steps=steps, cfg=1.0, sampler_name="euler", scheduler="simple", denoise=1.0,
     )  # fmt: skip
+    latent = graph.add(between, samples=latent) if between else latent
     graph.add("SaveLatent", samples=latent, filename_prefix="latent")
-    graph.add("PreviewImage", images=graph.add("VAEDecode", samples=latent, vae=vae))
-    return graph
+    frames = graph.add("VAEDecode", samples=latent, vae=vae)
+    graph.add("PreviewImage", images=graph.add("ImageFromBatch", image=frames, batch_index=0, length=1))
 
 
 async def _follow(server: Server, graph: Graph) -> tuple[str, dict[str, float]]:

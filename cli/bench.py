@@ -19,6 +19,7 @@ MODELS = (
     "sdxl",
     "template",
     "server",
+    "workflows",
     "sweep",
     "clip_vae_sweep",
     "op_sweep",
@@ -28,9 +29,7 @@ MODELS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--op", default="", metavar="PATTERN", help="only the ops, or the set-ups of `server`, that match"
-    )
+    parser.add_argument("--op", default="", metavar="PATTERN", help="only the ops, servers or workflows that match")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument(
         "--small", action="store_true", help="the self-test's sizes in wall time, not full size in GPU time"
@@ -57,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         raise BadInput(f"--op {args.op!r} is not a pattern: {error}") from None
     if args.model:
         measure = importlib.import_module(f"..benchmarks.{args.model}", __package__).measure
-        result["rows"] = measure(args.op) if args.model == "server" else measure()
+        result["rows"] = measure(args.op) if args.model in ("server", "workflows") else measure()
     else:
         if not ops:
             raise BadInput(f"no op matches {args.op!r}")

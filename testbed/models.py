@@ -95,6 +95,7 @@ def random_weights(
 
     for name, shape in shapes.items():
         packed = format != "bf16" and len(shape) == 2 and name.startswith(quantize) and name.endswith(".weight")
+        packed &= not name.endswith("_bias.weight") and shape[-1:] > (8,)  # T5's positions; H3's pruned modulation
         if not packed and shape in large:
             weights[name] = large[shape]
             continue
@@ -162,6 +163,18 @@ def conditioning(model: Any, tokens: int = 256, seed: int = 0) -> list[Any]:
     width = config.get("context_in_dim") or config["txtlayers"] * config["txtdim"]
     pooled = torch.randn(1, config.get("vec_in_dim") or 1, generator=generator)
     return [[torch.randn(1, tokens, width, generator=generator), {"pooled_output": pooled}]]
+
+
+@torch.inference_mode()
+def with_lora(model: Any, layer: str, seed: int = 1) -> Any:
+    """Strong enough to show."""
+    target, generator = model.model.diffusion_model.get_submodule(layer), torch.Generator().manual_seed(seed)
+    shapes = {"up": (target.out_features, 4), "down": (4, target.in_features)}
+    lora = {
+        f"diffusion_model.{layer}.lora_{side}.weight": torch.randn(shape, generator=generator) * shape[1] ** -0.5
+        for side, shape in shapes.items()
+    }
+    return comfy.sd.load_lora_for_models(model, None, lora, 4.0, 0.0)[0]
 
 
 def free() -> None:

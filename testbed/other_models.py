@@ -49,6 +49,7 @@ _HUNYUAN = {
     "meanflow": False, "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False,
 }  # fmt: skip
 _WAN = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 2}
+_H3 = {"num_layers": 4, "adaln_curve_grid": 64, "time_embed_dim": 8}  # pruned, as in its templates
 _STREAMS = ("double_blocks.", "single_blocks.")
 
 OTHERS = {
@@ -61,9 +62,7 @@ OTHERS = {
         "qwen_image.model:QwenImageTransformer2DModel", "QwenImage", {"num_layers": 3}, ("transformer_blocks.",), 3584
     ),
     "z-image": Other("lumina.model:NextDiT", "ZImage", _Z_IMAGE, ("layers.",), 2560),
-    "minimax-h3": Other(
-        "minimax.model:MiniMaxH3Model", "MiniMaxH3", {"num_layers": 4}, ("blocks.",), 5120, (32, 2, 200)
-    ),
+    "minimax-h3": Other("minimax.model:MiniMaxH3Model", "MiniMaxH3", _H3, ("blocks.",), 5120, (32, 2, 200)),
     "ltx": Other("lightricks.av_model:LTXAVModel", "LTXAV", _LTX, ("transformer_blocks.",), 6144, (8, 126, 16)),
     "chroma": Other("chroma.model:Chroma", "Chroma", _LIKE_FLUX | _CHROMA, _STREAMS, 4096),
     "hunyuan-video": Other("hunyuan_video.model:HunyuanVideo", "HunyuanVideo", _LIKE_FLUX | _HUNYUAN, _STREAMS, 4096),

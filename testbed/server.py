@@ -43,7 +43,7 @@ class Server:
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         for name, target in packs.items():
             if not (link := self.folder / "custom_nodes" / name).exists():
-                link.symlink_to(target, target_is_directory=True)
+                link.symlink_to(target, target.is_dir())
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]

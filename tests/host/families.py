@@ -4,12 +4,12 @@ import importlib
 from functools import cache
 
 import comfy.ops
-import comfy.sd
 import comfy.supported_models
 import pytest
 import torch
 
 from comfyui_amd_kernels.testbed import other_models, sampling
+from comfyui_amd_kernels.testbed.models import with_lora  # noqa: F401
 
 _WAN = {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 1, "text_dim": 32}
 _LIKE_FLUX = {
@@ -26,6 +26,7 @@ SIZES = {
     "minimax-h3": {
         "hidden_size": 256, "num_layers": 1, "token_refiner_num_layers": 1, "num_attention_heads": 2,
         "ffn_hidden_size": 256, "text_dim": 32, "time_embed_hidden_size": 32, "time_embed_dim": 256,
+        "adaln_curve_grid": None,
     },
     "ltx": {
         "num_layers": 1, "cross_attention_dim": 256, "audio_cross_attention_dim": 256, "attention_head_dim": 128,
@@ -63,18 +64,6 @@ def sample(name, model, cfg=1.0, cond=None, shape=None, **options):
         extra |= cond or {}
     start = latent(name, model, shape)
     return sampling.sample(model, sampling.Job(cfg=cfg, steps=1), *prompts, start, **options)
-
-
-@torch.inference_mode()
-def with_lora(model, layer):
-    """Strong enough to show."""
-    target, generator = model.model.diffusion_model.get_submodule(layer), torch.Generator().manual_seed(1)
-    shapes = {"up": (target.out_features, 4), "down": (4, target.in_features)}
-    lora = {
-        f"diffusion_model.{layer}.lora_{side}.weight": torch.randn(shape, generator=generator) * shape[1] ** -0.5
-        for side, shape in shapes.items()
-    }
-    return comfy.sd.load_lora_for_models(model, None, lora, 4.0, 0.0)[0]
 
 
 def _randomised(block, device, dtype):
