@@ -23,8 +23,10 @@ HERE = Path(__file__).resolve().parent
 
 # Python's own way to start a child needs `fork` or imports the main script again, and embedded Python ignores
 # PYTHONPATH. So the worker is handed our search path, and loads the pack from its file.
+# Importing torch takes a quarter less time without the garbage collector, which `serving.serve` turns on again.
 _BOOT = """
-import sys
+import gc, sys
+gc.disable()
 sys.path[:] = filter(None, sys.path)
 import importlib, json, runpy
 root, worker, sys.path[:] = json.loads(sys.stdin.buffer.readline())

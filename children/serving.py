@@ -1,5 +1,6 @@
 """The child's end: it answers each line of its input with one line."""
 
+import gc
 import json
 import os
 import sys
@@ -25,6 +26,8 @@ def _die_quietly() -> None:
 
 def serve(answer: Callable[..., Reply]) -> None:
     """`answer` takes a request's fields as keyword arguments."""
+    gc.freeze()
+    gc.enable()
     _die_quietly()
     replies = os.dup(1)
     os.dup2(2, 1)  # what compilers print must not pass for a reply

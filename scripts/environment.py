@@ -13,6 +13,7 @@ import re
 import site
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,6 +28,8 @@ runpy.run_path(sys.argv[1])["load_package"]()
 from comfyui_amd_kernels.testbed.comfyui import find_comfyui
 print(json.dumps(str(find_comfyui() or "")))
 """
+# The tests start hundreds of processes that import torch. Collecting garbage takes nearly half of each one's time.
+_FEWER_COLLECTIONS = "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
 
 
 def _requirements(path: Path) -> list[str]:
@@ -58,6 +61,10 @@ def _run(*command: str | Path) -> None:
         sys.exit(f"The set-up failed with status {status}: {' '.join(map(str, command))}")
 
 
+def _packages(folder: Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "nt" if os.name == "nt" else "posix_prefix", {"base": str(folder)}))
+
+
 def prepare(requirements: list[str], parent: Path = ROOT / ".venvs") -> Path:
     """Returns the environment's Python. Once it has the requirements, this needs no network."""
     if not importlib.util.find_spec("venv"):
@@ -71,8 +78,8 @@ def prepare(requirements: list[str], parent: Path = ROOT / ".venvs") -> Path:
         _run(sys.executable, "-m", "venv", folder)
         # `--system-site-packages` would skip a virtual environment, which is where ComfyUI's torch usually is.
         lent = [path for path in (site.getusersitepackages(), *site.getsitepackages()) if path in sys.path]
-        (packages,) = folder.glob("**/site-packages")
-        (packages / "lent.pth").write_text(f"import site; list(map(site.addsitedir, {lent!a}))\n" if HAS_TORCH else "")
+        lending = f"import site; list(map(site.addsitedir, {lent!a}))\n"
+        (_packages(folder) / "lent.pth").write_text(lending if HAS_TORCH else "")
         record.touch()
     installed = _requirements(record)
     if not set(requirements) <= set(installed):
@@ -90,6 +97,7 @@ def prepare(requirements: list[str], parent: Path = ROOT / ".venvs") -> Path:
 def prepare_for_tests() -> Path:
     """With ComfyUI's requirements and its Manager too, where the tests will find one."""
     python = prepare(for_check() + _requirements(ROOT / "requirements-dev.txt"))
+    (_packages(python.parents[1]) / "fewer_collections.pth").write_text(_FEWER_COLLECTIONS)
     found = json.loads(subprocess.check_output([python, "-I", "-c", _FIND_COMFYUI, ROOT / "__init__.py"]))
     lists = [Path(found, name) for name in ("requirements.txt", "manager_requirements.txt")] if found else []
     theirs = [line for path in lists if path.exists() for line in _requirements(path)]

@@ -53,7 +53,8 @@ def device():
 @pytest.fixture(scope="session", autouse=True)
 def _tuned_interpreter():
     with pytest.MonkeyPatch.context() as patch:
-        tune_interpreter(patch)
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            tune_interpreter(patch)
         yield
 
 

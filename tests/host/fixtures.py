@@ -13,7 +13,7 @@ from comfyui_amd_kernels.kernels.plan import Launch
 from comfyui_amd_kernels.testbed.comfyui import NO_GGUF_PACK, NOT_FOUND, find_comfyui, find_gguf_pack, import_comfyui
 
 from .server import Server
-from .testing_nodes import widen_tiles
+from .testing_nodes import multiply_int8_anywhere, skip_narrow_heads, widen_tiles
 
 __all__ = ["comfyui", "compiled_ahead", "families", "gguf_pack", "installed", "no_launches", "server", "tiny"]
 
@@ -24,6 +24,7 @@ def comfyui(tmp_path_factory):
     if find_comfyui() is None:
         pytest.skip(NOT_FOUND)
     import_comfyui("--base-directory", str(tmp_path_factory.mktemp("comfyui")))
+    multiply_int8_anywhere()
     return importlib.import_module("comfy")
 
 
@@ -54,6 +55,7 @@ def gguf_pack(comfyui):
 def installed(comfyui, monkeypatch):
     """The pack, installed into this process's ComfyUI for one test."""
     widen_tiles(monkeypatch.setitem)
+    skip_narrow_heads(monkeypatch.setattr)
     comfyui_amd_kernels.install()
     yield comfyui_amd_kernels
     comfyui_amd_kernels.uninstall()

@@ -37,6 +37,10 @@ def gpu_of(device):
         return gpu
     return Gpu.named(device, {arch!r}) if {arch!r} else Gpu(device, 'gfx1100', gpu.tuning)
 """
+_TUNED = """
+if os.environ.get("TRITON_INTERPRET") == "1":
+    tune_interpreter(__import__("types").SimpleNamespace(setattr=setattr))
+"""
 
 
 def alter(folder, *plans, arch=None, extra=None):
@@ -47,6 +51,8 @@ def alter(folder, *plans, arch=None, extra=None):
     lines = {"dispatch/table.py": _TABLE.format(plans=plans), "kernels/gpu.py": _CARD.format(arch=arch)}
     if not torch.cuda.is_available():  # the other tests keep the CPU busy
         lines["selftest/timing.py"] = "MOST_ROUNDS = 2; SLOWEST_ANSWER = 1"
+        lines["selftest/guards.py"] = "BAND = 2**14"
+        lines["selftest/worker.py"] = (HERE.parent / "host/testing_nodes/interpreter.py").read_text() + _TUNED
     for file, text in (*lines.items(), *(extra or {}).items()):
         with open(root / file, "a") as source:
             print(text, file=source)

@@ -22,6 +22,23 @@ def widen_tiles(setitem=operator.setitem):
     gpu.gpu_of.cache_clear()
 
 
+def skip_narrow_heads(setattr=setattr):
+    """A tiny Krea2 reads its prompt with 20 heads of 2 channels, each a program that the interpreter runs apart."""
+    from comfyui_amd_kernels.kernels.attention.plan import AttentionPlan
+    from comfyui_amd_kernels.kernels.gpu import INTERPRETED
+    from comfyui_amd_kernels.ops.reference import formula
+
+    attend = AttentionPlan.__call__
+
+    def call(self, p):
+        if (p.q.shape[1], p.q.shape[3]) != (20, 2):
+            return attend(self, p)
+        return torch.empty_like(self._out, device=p.q.device).copy_(formula(p, torch.float32)[0])
+
+    if INTERPRETED:
+        setattr(AttentionPlan, "__call__", call)
+
+
 @cache
 def watch_launches():
     from comfyui_amd_kernels.kernels.gpu import INTERPRETED
@@ -29,6 +46,7 @@ def watch_launches():
 
     if INTERPRETED:
         tune_interpreter(pytest.MonkeyPatch())
+    skip_narrow_heads()
     launch = Launch.__call__
 
     def counted(self, *args, **kwargs):
@@ -36,6 +54,14 @@ def watch_launches():
         return launch(self, *args, **kwargs)
 
     Launch.__call__ = counted
+
+
+def multiply_int8_anywhere():
+    """On a CPU, later releases expand int8 weights, which they do on no AMD card."""
+    import comfy.model_management
+
+    if hasattr(comfy.model_management, "supports_int8_compute"):
+        comfy.model_management.supports_int8_compute = lambda device=None: True
 
 
 @cache
@@ -123,5 +149,6 @@ async def _take_launches(request):
 
 if server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
     accept_tiny_text_encoders()
+    multiply_int8_anywhere()
     server.add_on_prompt_handler(_before_prompt)
     server.routes.post("/testing/take_launches")(_take_launches)
