@@ -347,8 +347,8 @@ def borrow(layer: Any, input: Tensor, bypass: Sequence[Term] = (), rows: int | N
     if type(tensor) in PLAIN_TENSORS:
         if loaded_dtype(tensor) != tensor.dtype:
             return "its weight is cast as it is loaded"
-        if isinstance(layer, comfy.ops.fp8_ops.Linear):
-            return "ComfyUI multiplies it in fp8"
+        if isinstance(layer, comfy.ops.fp8_ops.Linear) and not (layer.weight_function or layer.bias_function):
+            return NATIVE
         return Loan(layer, input, tensor, weight, False, lora)
     format, emulated = weight.format, is_emulated(layer)
     if emulated:

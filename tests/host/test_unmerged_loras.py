@@ -60,6 +60,18 @@ def test_a_layer_that_quantizes_its_rows_still_does(make, device, merges, triton
     assert difference(got, stock(layer, input)) < 0.05
 
 
+@torch.inference_mode()
+def test_the_loaders_fast_fp8_multiplies_floats_beside_a_lora_as_in_stock(comfyui, device, merges, triton):
+    layer, input = comfyui.ops.fp8_ops.Linear(256, 64, device=device), rows(device, 3, 256)
+    layer.weight = torch.nn.Parameter((rows(device, 64, 256) / 16).to(torch.float8_e4m3fn), False)
+    layer.bias = torch.nn.Parameter(rows(device, 64), False)
+    layer(input)
+    assert ("fp8_linear", "triton") not in triton.served
+    got = patched(layer, lora_patch())(input)
+    assert not merges and ("fp8_linear", "triton") in triton.served
+    assert difference(got, stock(layer, input)) < 1e-5 and merges
+
+
 def test_a_change_of_strength_and_a_patch_of_the_bias_are_followed(make, device, merges):
     layer, input = patched(make("fp8"), lora_patch()), rows(device, 3, 256)
     first = layer(input)
