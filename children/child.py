@@ -49,7 +49,6 @@ class Hung(Lost):
 class Crashed(Lost):
     def __init__(self, status: int, output: str) -> None:
         super().__init__(f"ended the process ({_cause(status, output)})")
-        self.bad_access = status in (-signal.SIGSEGV, 0xC0000005)
 
 
 class Child:

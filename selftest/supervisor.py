@@ -65,7 +65,8 @@ class _Mishap(NamedTuple):
 
 
 def _of_loss(lost: Lost, output: str, launches: bool) -> _Mishap:
-    crashed = launches and isinstance(lost, Crashed) and (lost.bad_access or blame.names_a_fault(output))
+    """A bare segfault proves nothing: native code also ends so when it is refused memory."""
+    crashed = launches and isinstance(lost, Crashed) and blame.names_a_fault(output)
     trouble = blame.trouble_in_text(output) or blame.shortage()
     return _Mishap(f"{'' if launches else 'the compiler '}{lost}", trouble, proved=crashed)
 
