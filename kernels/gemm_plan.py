@@ -37,7 +37,7 @@ def row_arguments(strides: RowStrides, **tensors: Tensor | None) -> dict[str, An
     return values
 
 
-def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int, parts: int) -> Tile:
+def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int, parts: int, widens_rank: bool) -> Tile:
     tuning = gpu.tuning
     if rows == 1 or (rows <= SMALL_ROWS and not tuning.can_dot(dtype)):
         tile = tuning.one_row
@@ -45,7 +45,9 @@ def _tile(gpu: Gpu, dtype: torch.dtype, weight: Weight, rows: int, parts: int) -
             tile = tile._replace(unroll=min(tile.unroll, tuning.codebook_unroll))
     elif tuning.can_dot(dtype):
         tiles = tuning.int8 if weight.format.plain and dtype == torch.int8 else tuning.packed
-        tile = (tuning.two_parts if parts == 2 else tiles).for_rows(rows)
+        tiles = tuning.two_parts if parts == 2 else tiles
+        # For gfx11, Triton gives the small tile's fp32 LoRA product a barrier that does not wait for shared memory.
+        tile = tiles.for_rows(max(rows, tiles.few_rows + 1) if widens_rank else rows)
     else:
         raise Declined(f"{gpu.arch} has no fast {dtype} GEMM in Triton")
     return tile._replace(k=min(tile.k, max(32, power_of_2(weight.columns))))
@@ -133,7 +135,8 @@ class GemmPlan(Plan):
             raise ValueError(f"row scales of shape {list(row_scales.shape)} do not fit shape {list(a.shape)}")
         by_row = self._strides.planned(a, e.residual, e.gate)
         rows, strides = self._strides.rows, row_arguments(self._strides, a=a, residual=e.residual, gate=gate)
-        tile = _tile(gpu, dtype, weight, rows, parts)
+        widens_rank = low is not None and not gpu.tuning.can_dot(low.dtype)
+        tile = _tile(gpu, dtype, weight, rows, parts, widens_rank)
         if normed:
             tile = tile._replace(unroll=gpu.tuning.normed_unroll)
         if normed and not normed.gated:
@@ -159,7 +162,7 @@ class GemmPlan(Plan):
                 outputs=outputs, STRIDE_BIAS=vector_stride("the bias", e.bias, outputs), ONE_GATE=one_gate,
                 DEPTH=depth, PARTS=parts, AS=floats and _SHORT_NAMES[floats],
                 rank=rank, RANK=rank and max(32, power_of_2(rank)),
-                WIDEN_RANK=low is not None and not gpu.tuning.can_dot(low.dtype),
+                WIDEN_RANK=widens_rank,
                 SWIGLU=e.swiglu, M=tile.m, N=tile.n, K=tile.k,
                 EPS=normed.eps if normed else 0.0, GATED=bool(normed and normed.gated), SECOND=second, THIRD=third,
                 UNROLL=tile.unroll, BAND=gpu.tuning.band, REGROUP=tile.regroup,
