@@ -208,7 +208,7 @@ def install(patches: Patches) -> None:
             del kind.amd_kernels_patches
 
     patch(comfy.ops.disable_weight_init, _gguf_forward)
-    patch(comfy.ops.fp8_ops)
+    patches.wrap(comfy.ops.fp8_ops.Linear, "forward_comfy_cast_weights", _linear)
     patches.wrap(comfy.ops, "mixed_precision_ops", lambda original, *args, **kwargs: patch(original(*args, **kwargs)))
     for operations in comfy.ops.manual_cast.__subclasses__():
         if operations.__module__ == "comfy.ops" and operations.__name__ == "MixedPrecisionOps":

@@ -84,6 +84,12 @@ def test_another_packs_gemm_is_kept(make, device, monkeypatch, format, emulated,
     assert layer(rows(device, 1, 256, dtype=torch.bfloat16)) is theirs
 
 
+def test_a_later_patch_of_the_base_class_reaches_the_loaders_fast_fp8(comfyui, device, monkeypatch):
+    theirs = rows(device, 1, 64)
+    monkeypatch.setattr(comfyui.ops.disable_weight_init.Linear, "forward", lambda *arguments: theirs)
+    assert comfyui.ops.fp8_ops.Linear(256, 64, device=device)(rows(device, 1, 256)) is theirs
+
+
 @pytest.mark.parametrize("decorator", [torch.no_grad(), torch.compiler.disable], ids=["no_grad", "disable"])
 @pytest.mark.parametrize("method", ["_forward", "forward_comfy_cast_weights"])
 @torch.inference_mode()
