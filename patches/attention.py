@@ -239,7 +239,7 @@ def attend(
         return q.new_empty(len(q), q.shape[2], heads * q.shape[3])
     extra: dict[str, Any] = {}
     if k.shape[1] != heads:
-        sdpa = direct and host is host_attention.attention_pytorch
+        sdpa = direct and host is host_attention.attention_pytorch and not has_foreign_override(options)
         # Where flash cannot share them, SDPA would drop to its math fallback.
         if (
             sdpa

@@ -1,6 +1,7 @@
 """A private name that has moved costs only what needs it, and the user is told."""
 
 import ast
+import importlib
 import re
 import shutil
 import threading
@@ -120,11 +121,13 @@ def test_a_moved_name_costs_what_needs_it_and_says_so(tiny, moved, caplog, name)
     from comfyui_amd_kernels.nodes import AMDKernelsModel, status
 
     move, word, parts = MOVES[name]
+    if "flux" in parts and importlib.import_module(f"{models.__name__}.qwen_image21").MODEL.fusions:
+        parts = parts | {"qwen_image21"}
     model = tiny.model("flux", "bf16" if name == "_qdata" else "fp8")
     stock = tiny.sample(bound(model, enabled=False)[0])
     moved(move)
     left_out = patches.left_out()
-    (names,) = left_out.keys() - parts - {"qwen_image21"}
+    (names,) = left_out.keys() - parts
     assert parts <= left_out.keys() and all(word in reason for reason in left_out.values())
     assert left_out[names] in caplog.text and f"{names}: this" in format_report(report())
     (key,) = AMDKernelsModel.execute(model).ui["amd_kernels"]

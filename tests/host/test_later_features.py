@@ -99,12 +99,12 @@ def test_qwen_image_2_1s_vae_is_fused_outside_its_strips(device, monkeypatch, st
     assert difference(*results) < 1e-4 and {how for name, how in scope.served if name == "Wan VAE block"} == ways
 
 
-def test_and_takes_no_more_memory_than_they_do(no_launches, monkeypatch):
+def test_qwen_image_2_1s_vae_takes_no_more_memory_than_stocks_strips(no_launches, monkeypatch):
     monkeypatch.setattr("comfy.ldm.wan.vae2_2.STRIP_ELEMS", 2**15)
-    vae, peaks = qwen_image_21s_vae(), []
+    vae, peaks, scopes = qwen_image_21s_vae(), [], [Scope(OURS), Scope(OURS), Scope(OFF)]
     latent = vae.encode(normal(1, 4, 8, 8)).repeat(1, 1, 16, 16)
-    for setting in (OURS, OURS, OFF):  # the first makes the comparisons
-        with Scope(setting).active(), Allocations() as used:
+    for scope in scopes:  # the first makes the comparisons
+        with scope.active(), Allocations() as used:
             vae.decode(latent)
         peaks.append(used.peak)
-    assert peaks[1] <= peaks[2]
+    assert peaks[1] <= peaks[2] and {("conv", "triton"), ("Wan VAE block", "stock")} <= scopes[1].served.keys()

@@ -100,8 +100,8 @@ def test_a_cache_that_we_do_not_know_is_named(comfyui, tiny, monkeypatch):
         return [paged(**copy.deepcopy(vars(cache))) for cache in caches(*args)]
 
     monkeypatch.setattr(model, "init_kv_cache", as_paged)
-    fused, binding = bound(clip, fusion="triton", linear="eager")
-    assert torch.equal(generate(fused, 3), generate(bound(clip, linear="eager")[0], 3))
+    fused, binding = bound(clip, fusion="triton", linear="eager", rope="eager")
+    assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
     assert "Paged" in binding.scope.served["qwen3_token", "stock"]
 
 

@@ -118,8 +118,8 @@ def test_an_altered_block_runs_as_it_is(comfyui, tiny, change):
             block.mlp.register_forward_hook(lambda module, args, output: -output)
         else:  # stock code that computes something else, as a later release may
             block.post_attention_layernorm.__class__ = Rectified
-    fused, binding = bound(clip, fusion="triton", linear="eager")
-    assert torch.equal(generate(fused, 3), generate(bound(clip, linear="eager")[0], 3))
+    fused, binding = bound(clip, fusion="triton", linear="eager", rope="eager")
+    assert torch.equal(generate(fused, 3), generate(bound(clip, enabled=False)[0], 3))
     assert {"hook": "hooked", "block": "did not match"}[change] in binding.scope.served["qwen3_token", "stock"]
 
 
