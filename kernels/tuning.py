@@ -157,7 +157,9 @@ RDNA4 = Tuning(
 )
 RDNA3 = RDNA4._replace(
     name="rdna3",
-    int8=RDNA4.int8._replace(medium=Tile(64, 128, 64, 4, regroup=True), large=Tile(128, 128, 64, 8, regroup=True)),
+    int8=RDNA4.int8._replace(
+        medium=RDNA4.int8.medium._replace(regroup=True), large=RDNA4.int8.large._replace(regroup=True)
+    ),
     other_int8=(
         Tile(128, 128, 64, 4, regroup=True, since=(3, 8)),
         Tile(128, 256, 64, 8, regroup=True, since=(3, 8)),

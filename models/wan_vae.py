@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from comfy.ldm.wan import vae as host
@@ -34,15 +33,12 @@ PEAKS = {
 }
 
 
-def _strip_size(part: Any, is_image: bool) -> float:
-    """Elements, above which later ComfyUI works in strips of rows. Wan 2.2's VAE does so for an image alone."""
-    file = import_module(type(part).__module__)
-    return getattr(file, "STRIP_ELEMS", math.inf) if is_image or file is host else math.inf
-
-
 def _is_whole(block: Any, x: Tensor, feat_cache: Any = None, *args: Any, **kwargs: Any) -> bool:
-    """Strips need less memory than we do. They still run on our convolutions and norms."""
-    if x.numel() > _strip_size(block, feat_cache is None):
+    """Later ComfyUI runs a large block in strips of rows, which need less memory than we do. They still run on our
+    convolutions and norms. Wan 2.2's VAE has them for an image alone.
+    """
+    file = host_22 if isinstance(block, host_22.ResidualBlock) else host
+    if (file is host or feat_cache is None) and x.numel() > getattr(file, "STRIP_ELEMS", math.inf):
         raise NotWanted("ComfyUI runs it in strips, in less memory")
     return True
 
@@ -117,7 +113,8 @@ def _probe_attention(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
         # A ComfyUI that works in strips knows best what they need.
-        if (type(vae), way) not in PEAKS or len(shape) != 5 or _strip_size(vae, False) < math.inf:
+        in_strips = type(vae) is host.WanVAE and hasattr(host, "STRIP_ELEMS")
+        if (type(vae), way) not in PEAKS or len(shape) != 5 or in_strips:
             return None
         image, video = PEAKS[type(vae), way]
         tensors = video if shape[2] > (4 if way == "encode" else 1) else image

@@ -256,10 +256,9 @@ class Loan:
         if stored is not None and (self._int8_rows or stored.format.float_linear):
             return Borrowed(stored, bias, self._int8_rows)
         tensor = tensor.to(dtype)
-        # comfy-kitchen's own GEMM would quantize the rows.
-        return Borrowed(
-            tensor.dequantize() if type(tensor) is QuantizedTensor and not self._int8_rows else tensor, bias
-        )
+        if type(tensor) is QuantizedTensor and not self._int8_rows:  # comfy-kitchen's GEMM would quantize the rows
+            tensor = tensor.dequantize()
+        return Borrowed(tensor, bias)
 
     def __exit__(self, *error: object) -> None:
         if self._lent:

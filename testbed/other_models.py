@@ -49,7 +49,7 @@ _HUNYUAN = {
     "meanflow": False, "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False,
 }  # fmt: skip
 _WAN = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 2}
-_H3 = {"num_layers": 4, "adaln_curve_grid": 64, "time_embed_dim": 8}  # pruned, as in its templates
+_H3 = {"num_layers": 4, "adaln_curve_grid": 64, "time_embed_dim": 8}  # the templates' form, with guessed sizes
 _STREAMS = ("double_blocks.", "single_blocks.")
 
 OTHERS = {
