@@ -1,5 +1,6 @@
 """What a benchmark sets side by side in one process: stock ComfyUI on each comfy-kitchen backend, and the pack."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from ..dispatch.scope import Scope
 from ..internals.of_kitchen import registry_tables
 
 T = TypeVar("T")
+
+CLOSE = 1.15  # a stock choice within this factor of the fastest in a first, short round goes on
 
 
 def stock_backends() -> list[str]:
@@ -97,6 +100,17 @@ def in_turns(choices: Sequence[Callable[[], T]], seconds: float = 1.0) -> list[l
     while not rounds or time.perf_counter() < end:
         rounds.append([choice() for choice in choices])
     return [list(results) for results in zip(*rounds, strict=True)]
+
+
+def kernel_profiler() -> torch.profiler.profile:
+    """Once one has run, every later launch takes the CPU longer."""
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
+
+
+def kernel_ms(profiler: torch.profiler.profile) -> list[float]:
+    """Of each launch. Copies to and from the host are none."""
+    on_gpu = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return [event.device_time / 1e3 for event in on_gpu if not re.search("HtoD|DtoH", event.name)]
 
 
 def difference(result: Tensor, expected: Tensor) -> float:

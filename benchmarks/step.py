@@ -14,7 +14,7 @@ from ..dispatch.verdicts import FAILED, Trial
 from ..display import progress
 from ..kernels.gpu import gpu_of
 from ..testbed.comfyui import import_comfyui
-from .choices import difference, pack, stock_set_ups
+from .choices import CLOSE, difference, pack, stock_set_ups
 
 # The formats, and the latent. Those with no latent here are whole, at 1024x1024. The others are a few blocks deep.
 MODELS = {
@@ -41,8 +41,8 @@ def _without_our_products(executor: Callable[..., Any], x: torch.Tensor, *args: 
     return executor(x, *args, **kwargs)
 
 
-def _sample(model: Any, prompt: Any, latent: Any) -> tuple[float, float, torch.Tensor]:
-    """Milliseconds of a step in the better of two runs, MiB at the last block's peak, and the latent."""
+def _sample(model: Any, prompt: Any, latent: Any, steps: int = 5, runs: int = 2) -> tuple[float, float, torch.Tensor]:
+    """Milliseconds of a step in the best of the runs, MiB at the last block's peak, and the latent."""
     from ..testbed.sampling import Job, timed_run
 
     # Hooks inside a block would stop its fusion. Those on the block itself do not.
@@ -57,7 +57,8 @@ def _sample(model: Any, prompt: Any, latent: Any) -> tuple[float, float, torch.T
         peaks[-1] += torch.cuda.max_memory_allocated()
 
     with block.register_forward_pre_hook(enter), block.register_forward_hook(leave):
-        run = min((timed_run(model, Job(), prompt, latent=latent) for _ in range(2)), key=lambda run: run.step_ms)
+        done = [timed_run(model, Job(steps=steps), prompt, latent=latent) for _ in range(runs)]
+    run = min(done, key=lambda run: run.step_ms)
     return run.step_ms, peaks[-1] / 2**20, run.latent
 
 
@@ -70,7 +71,9 @@ def measure_model(name: str, format: str, shape: tuple[int, ...]) -> dict[str, A
     model = (other_models if shape else models).diffusion_model(name, format)
     prompt = other_models.conditioning(name, TOKENS) if shape else models.conditioning(model, TOKENS)
     sample = partial(_sample, prompt=prompt, latent=other_models.latent(name, model, *shape) if shape else None)
-    peers = {set_up: sample(model) for set_up in stock_set_ups()}
+    glances = {set_up: sample(model, steps=2, runs=1)[0] for set_up in stock_set_ups()}
+    close = [set_up for set_up, ms in glances.items() if ms <= CLOSE * min(glances.values())]
+    peers = {set_up: sample(model) for set_up in stock_set_ups() if set_up in close}
     peer = min(peers, key=lambda set_up: peers[set_up][0])
     stock_ms, stock_peak, expected = peers[peer]
     with pack():

@@ -14,12 +14,11 @@ import torch
 
 from ..display import progress
 from ..testbed.comfyui import import_comfyui
-from .choices import pack, stock, stock_backends
+from .choices import CLOSE, kernel_ms, kernel_profiler, pack, stock, stock_backends
 
 PROMPT = "A lighthouse on a rocky coast at dusk, seen from a small boat."
 SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
 WARM, PROFILED = 2, 1  # tokens; the second is the one that is captured
-CLOSE = 1.15  # a stock choice within this factor of the fastest in the first round goes on
 
 
 def _generate(clip: Any, tokens: int, at_token: Callable[[int], None]) -> None:
@@ -37,7 +36,7 @@ def _wall_ms(clip: Any, tokens: int) -> list[float]:
 
 
 def _on_the_gpu(clip: Any) -> dict[str, Any]:
-    profiler, held = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True), []
+    profiler, held = kernel_profiler(), []
 
     def profile(token: int) -> None:
         torch.cuda.synchronize()
@@ -49,9 +48,9 @@ def _on_the_gpu(clip: Any) -> dict[str, Any]:
             profiler.stop()
 
     _generate(clip, WARM + PROFILED, profile)
-    kernels = [event.device_time for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = kernel_ms(profiler)
     return {
-        "GPU ms": sum(kernels) / PROFILED / 1e3,
+        "GPU ms": sum(kernels) / PROFILED,
         "launches": len(kernels) // PROFILED,
         "temporary MiB": (torch.cuda.max_memory_allocated() - held[0]) / 2**20,
     }

@@ -14,6 +14,7 @@ from ..kernels.gpu import INTERPRETED
 # Modules of `benchmarks`.
 MODELS = (
     "step",
+    "encoding",
     "token",
     "vae",
     "sdxl",

@@ -34,6 +34,7 @@ _BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_USABLE = {"flash": cuda.can_use_flash_attention, "cudnn": cuda.can_use_cudnn_attention}  # the benchmark's other peers
 
 
 def attention(
@@ -72,8 +73,12 @@ def _unshared(p: Attention) -> Attention:
     return p if group == 1 else p._replace(k=p.k.repeat_interleave(group, 1), v=p.v.repeat_interleave(group, 1))
 
 
+def _parameters(p: Attention) -> cuda.SDPAParams:
+    return cuda.SDPAParams(*p[:3], p.mask, 0.0, p.causal, False)
+
+
 def _holds_every_score(p: Attention) -> bool:
-    call = cuda.SDPAParams(*p[:3], p.mask, 0.0, p.causal, False)
+    call = _parameters(p)
     return p.q.is_cuda and not (cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call))
 
 
@@ -90,8 +95,10 @@ def _as_stock(backend: str, **call: Any) -> Tensor:
 
 
 def _stock(backend: str, call: Call) -> Callable[..., Tensor]:
-    if backend != "eager" and backend not in _BACKENDS:
+    if backend != "eager" and backend not in _USABLE:
         raise Declined("comfy-kitchen has no exact attention")
+    if backend in _USABLE and not _USABLE[backend](_parameters(_unshared(attention(**call)))):
+        raise Declined(f"SDPA's {backend} backend does not take this call")
     return partial(_as_stock, backend)
 
 
@@ -192,7 +199,7 @@ OPS = (
         },
         _CASES,
         stock=_stock,
-        other_peers=("flash", "math"),
+        other_peers=tuple(_USABLE),
         tolerance=1e-5,  # for fp32 on matrix units
     ),
 )
