@@ -1,6 +1,7 @@
 """A sampling step of each fused model at its template's size, through the node, beside the fastest stock set-up."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from ..dispatch.verdicts import FAILED, Trial
 from ..display import progress
 from ..kernels.gpu import gpu_of
 from ..testbed.comfyui import import_comfyui
-from .choices import CLOSE, difference, pack, stock_set_ups
+from .choices import CLOSE, cudnn_attention, difference, pack, stock_set_ups
 
 # The formats, and the latent. Those with no latent here are whole, at 1024x1024. The others are a few blocks deep.
 MODELS = {
@@ -83,7 +84,8 @@ def measure_model(name: str, format: str, shape: tuple[int, ...]) -> dict[str, A
         if format == "int8":  # the others use torch's product at this size anyway
             others["stock product"] = through_the_node(model, Setting())
             others["stock product"].add_wrapper(WrappersMP.APPLY_MODEL, _without_our_products)
-        row |= {f"with {label}": stock_ms / sample(other)[0] for label, other in others.items()}
+        with cudnn_attention() if "cuDNN" in peer else nullcontext():
+            row |= {f"with {label}": stock_ms / sample(other)[0] for label, other in others.items()}
     return row | {"stock block MiB": stock_peak, "block MiB": peak, "difference": difference(latent, expected)}
 
 

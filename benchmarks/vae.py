@@ -59,6 +59,11 @@ def compare(name: str, call: Callable[[], Tensor], im2col: bool = True) -> Row:
     return row
 
 
+def _call(vae: Any, way: str, x: Tensor) -> Callable[[], Tensor]:
+    """The method is looked up each time, since the pack patches it."""
+    return lambda: getattr(vae, way)(x)
+
+
 def _latent(sample: Sample, vae: Any, height: int, width: int, frames: int = 1) -> Tensor:
     return sample.normal(1, vae.latent_channels, *[frames // 4 + 1] * (vae.latent_dim - 2), height // 8, width // 8)
 
@@ -88,24 +93,26 @@ def rows() -> Iterator[Row]:
     sample = Sample(device, torch.float16)
     for name in ("krea2", "flux"):
         vae = bind_copy(vae_models.vae(name, device), Binding(Setting()))  # each call is a run of its own
-        yield compare(f"{name} decode", partial(vae.decode, _latent(sample, vae, 1024, 1024)))
-        yield compare(f"{name} encode", partial(vae.encode, sample.near(0.5, 1, 1024, 1024, 3)))
+        yield compare(f"{name} decode", _call(vae, "decode", _latent(sample, vae, 1024, 1024)))
+        yield compare(f"{name} encode", _call(vae, "encode", sample.near(0.5, 1, 1024, 1024, 3)))
         if name == "krea2":
             video = _latent(sample, vae, 480, 832, 33)
-            yield compare("33 frames of 480p decode", partial(vae.decode, video), im2col=False)
+            yield compare("33 frames of 480p decode", _call(vae, "decode", video), im2col=False)
         yield from growth(name, vae, sample)
         del vae
         models.free()
     for name, shape in OTHERS.items():
         try:
-            vae = bind_copy(vae_models.vae(name, device), Binding(Setting()))
+            vae = bind_copy(vae_models.vae(name, device, None), Binding(Setting()))
         except ImportError:  # an older ComfyUI
             continue
-        yield compare(f"{name} decode", partial(vae.decode, sample.normal(1, vae.latent_channels, *shape)))
+        yield compare(f"{name} decode", _call(vae, "decode", sample.normal(1, vae.latent_channels, *shape)))
         del vae
         models.free()
-    upscaler = bind_copy(vae_models.esrgan(device), Binding(Setting()))
-    yield compare("ESRGAN x4 in fp32, 512", partial(upscaler, sample.near(0.5, 1, 3, 512, 512, dtype=torch.float32)))
+    picture = sample.near(0.5, 1, 3, 512, 512, dtype=torch.float32)
+    for kernel in ("auto", "triton"):  # the self-test times cuDNN where there is one, and its fp32 is TF32
+        upscaler = bind_copy(vae_models.esrgan(device), Binding(Setting(kernel=kernel)))
+        yield compare(f"ESRGAN x4 in fp32, 512, {kernel}", partial(upscaler, picture))
 
 
 def measure() -> list[Row]:

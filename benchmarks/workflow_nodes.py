@@ -84,9 +84,9 @@ def WithoutAudio(samples: Any) -> Any:
 async def _switch(request: web.Request) -> web.Response:
     from comfyui_amd_kernels.benchmarks.choices import cudnn, cudnn_attention
 
-    wanted = await request.json()
+    wanted = (await request.json())["cudnn"]
     _set_up.close()
-    _set_up.enter_context(cudnn(wanted["convolutions"]))
-    if wanted["attention"]:
+    _set_up.enter_context(cudnn(wanted))
+    if wanted:
         _set_up.enter_context(cudnn_attention())
     return web.json_response(None)

@@ -23,8 +23,8 @@ from .server_prompt import Image, krea2_graph, make_image, sample_and_decode
 STAGES = ("encoding", "sampling", "decoding", "upscaling")
 TOKENS = 256
 AS_ON_AMD = "cudnn off"
-# Whether cuDNN convolves, and whether it attends. On AMD only the first is run: MIOpen would start its search.
-SET_UPS = {AS_ON_AMD: (False, False), "cuDNN": (True, False), "cuDNN attention": (True, True)}
+# Whether cuDNN convolves and attends. On AMD only the first is run: MIOpen would start its search.
+SET_UPS = {AS_ON_AMD: False, "cuDNN": True}
 
 
 class Template(NamedTuple):
@@ -72,9 +72,10 @@ KREA2 = {"Krea2 int8": "int8", "Krea2 fp8": "fp8", "Krea2 Q4_K, LoRA": "Q4_K"}
 
 
 def upscale_graph(enabled: bool, seed: int, pixels: int = 1024) -> Graph:
-    graph = Graph()
+    """On NVIDIA, `auto` would choose cuDNN's TF32, which the self-test times and this server has off."""
+    graph, kernel = Graph(), "auto" if torch.version.hip else "triton"
     model = graph.add("UpscaleModelLoader", model_name=UPSCALER)
-    model = graph.add("AMDKernelsUpscaleModel", upscale_model=model, enabled=enabled, kernel="auto")
+    model = graph.add("AMDKernelsUpscaleModel", upscale_model=model, enabled=enabled, kernel=kernel)
     picture = graph.add("EmptyImage", width=pixels, height=pixels, batch_size=1, color=seed)
     graph.add("PreviewAny", source=graph.add("ImageUpscaleWithModel", upscale_model=model, image=picture))
     return graph
@@ -84,7 +85,7 @@ Workflow = Callable[[bool, int], Graph]  # takes `enabled` and a seed
 
 
 def _warm(server: Server, workflow: Workflow, enabled: bool, set_up: str) -> Image:
-    server.request("/workflows/set_up", dict(zip(("convolutions", "attention"), SET_UPS[set_up], strict=True)))
+    server.request("/workflows/set_up", {"cudnn": SET_UPS[set_up]})
     make_image(server, workflow(enabled, 1))
     return make_image(server, workflow(enabled, 2))
 

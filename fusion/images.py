@@ -110,6 +110,12 @@ def blank_like(x: Tensor, channels: int, *sizes: int) -> Tensor:
     return x.new_empty(len(x), *sizes, channels).movedim(-1, 1)
 
 
+def repeat_pixels(x: Tensor, video: Tensor) -> None:
+    """Fills a larger video. x has an axis after its frames, rows and columns, for the places that each becomes."""
+    frames, height, width = x.shape[2::2]
+    video.unflatten(4, (width, -1)).unflatten(3, (height, -1)).unflatten(2, (frames, -1)).copy_(x)
+
+
 def after_frames(norm: Callable[..., Tensor], x: Tensor, before: Tensor | int, after: int = 0) -> Tensor:
     """`silu(norm(x))`, written straight into the video that a causal convolution reads.
 

@@ -13,6 +13,7 @@ from ..fusion.guard import Fusion, Guard, require_none
 from ..fusion.images import BLOCK_OPS, after_frames, blank_like, group_norm, join, rms_norm
 from ..fusion.proof import Probe
 from ..internals.of_torch import children_of
+from ..kernels.plan import Declined
 from ..patches.context import no_fallback
 from ..patches.conv import memory
 from ..patches.conv.layers import convolve
@@ -50,6 +51,28 @@ def _block(block: Any, x: Tensor, temb: Any = None, conv_carry_in: Any = None, c
     with no_fallback():  # the stock block could not start from lists that are half updated
         h = read(block.norm2, convolve(block.conv1.conv, read(block.norm1, x), **_EDGES))
         return join(block.conv2.conv, h, shortcut and shortcut.conv, x, **_EDGES)
+
+
+def _upsample(block: Any, x: Tensor, conv_carry_in: Any = None, conv_carry_out: Any = None) -> Tensor:
+    """The pixels are repeated straight into the video that the convolution reads. Its first frame stays single."""
+    factors = (block.scale_factor,) * 3 if isinstance(block.scale_factor, int | float) else tuple(block.scale_factor)
+    if factors not in ((1, 2, 2), (2, 2, 2)):
+        raise Declined("it is not a doubling")
+    (_, channels, frames, height, width), times = x.shape, int(factors[0])
+    first = 2 if conv_carry_in is not None else 3 - times  # where it is doubled, its twin serves as padding
+    video = blank_like(x, channels, first + frames * times, 2 * height, 2 * width)
+    images.repeat_pixels(x[:, :, :, None, :, None, :, None], video[:, :, first:])
+    with no_fallback():
+        video[:, :, :first] = (
+            video[:, :, first, None] if conv_carry_in is None else conv_carry_in.pop(0)[..., 1:-1, 1:-1]
+        )
+        if conv_carry_out is not None:
+            conv_carry_out.append(_with_edges(video[:, :, -2:]))
+        return convolve(block.conv.conv, video, **_EDGES)
+
+
+def _upsamples_a_video(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return images.in_known_model() and type(children_of(block).get("conv")) is kl.CarriedConv3d
 
 
 def _carries(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -93,8 +116,12 @@ MODEL = Model(
     (_of("Encoder"), _of("Decoder")),
     (
         _fusion("Hunyuan VAE block", f"{kl.__name__}:ResnetBlock", _block, _probe_chunks, BLOCK_OPS, applies=_carries),
+        _fusion(
+            "Hunyuan VAE upsampling", f"{kl.__name__}:Upsample", _upsample, _probe_chunks, ("conv",),
+            applies=_upsamples_a_video,
+        ),
         _fusion("RMS norm", _of("RMS_norm"), images.norm_alone, images.probe_pixels, (), applies=images.in_known_model),
         *WHOLE.values(),
     ),
     _install,
-)
+)  # fmt: skip

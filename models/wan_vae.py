@@ -12,7 +12,16 @@ from torch import Tensor, nn
 
 from ..fusion import images
 from ..fusion.guard import Fusion, Guard, NotWanted
-from ..fusion.images import BLOCK_OPS, after_frames, in_known_model, join, last_frames, probe_pixels, rms_norm
+from ..fusion.images import (
+    BLOCK_OPS,
+    after_frames,
+    blank_like,
+    in_known_model,
+    join,
+    last_frames,
+    probe_pixels,
+    rms_norm,
+)
 from ..fusion.proof import Probe
 from ..fusion.stand_ins import shallow_copy
 from ..internals.of_torch import CHILDREN, children_of
@@ -110,6 +119,25 @@ def _probe_attention(probe: Probe, x: Tensor, feat_cache: Any, **_: Any) -> None
     probe.call(x=probe.pixels(x, 2), **{} if feat_cache is None else {"feat_cache": [None] * 2, "feat_idx": [0]})
 
 
+def _spread(layer: Any, x: Tensor, first_chunk: bool = False) -> Tensor:
+    """Wan 2.2's shortcut past an upsampling. Stock repeats each channel and deals the copies out to a pixel's places
+    in time and space, in two passes. Here a channel is broadcast over those places, and the channels stay last.
+    """
+    (_, _, frames, height, width), places = x.shape, (layer.factor_t, layer.factor_s, layer.factor_s)
+    shared = next((axes for axes in range(4) if math.prod(places[3 - axes :]) == layer.repeats), None)
+    if shared is None:
+        raise NotWanted("its copies do not fill whole axes")
+    out = blank_like(x, layer.out_channels, frames * places[0], height * places[1], width * places[2])
+    sources = x.unflatten(1, (-1, *places[: 3 - shared], *[1] * shared))
+    images.repeat_pixels(sources.permute(0, 1, 5, 2, 6, 3, 7, 4), out)
+    return out[:, :, places[0] - 1 :] if first_chunk else out
+
+
+def _probe_spread(probe: Probe, x: Tensor, **_: Any) -> None:
+    for first_chunk in (False, True):
+        probe.call(x=probe.pixels(x, 2), first_chunk=first_chunk)
+
+
 def _install(patches: Patches, guards: dict[Fusion, Guard]) -> None:
     def peak(vae: Any, way: str, shape: Sequence[int]) -> memory.Peak | None:
         # A ComfyUI that works in strips knows best what they need.
@@ -156,6 +184,7 @@ MODEL = Model(
         ),
         _fusion("Wan VAE attention", _target(host.AttentionBlock), _attention, _probe_attention, ("vae_attention",)),
         _fusion("RMS norm", _target(host.RMS_norm), images.norm_alone, probe_pixels, (), applies=in_known_model),
+        _fusion("Wan VAE shortcut", _target(host_22.DupUp3D), _spread, _probe_spread, (), applies=in_known_model),
         *WHOLE.values(),
     ),
     _install,

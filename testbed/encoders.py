@@ -36,6 +36,9 @@ def text_encoder(name: str, format: str, **sizes: int) -> Any:
         )  # fmt: skip
 
     weights = random_weights(lambda: build().transformer, format, _LINEARS, device)
+    for key in weights:  # T5 does not scale its scores. Unless its queries are small, any rounding changes its result.
+        if key.endswith("SelfAttention.q.weight" if format == "bf16" else "SelfAttention.q.weight_scale"):
+            weights[key] = weights[key] / 8
     encoder = build(device, **{} if format == "bf16" else {"quantization_metadata": {"mixed_ops": True}})
     encoder.load_sd(weights)
     return encoder

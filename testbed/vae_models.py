@@ -34,7 +34,7 @@ SDXL = {
 
 def weights(build: Any, device: Any) -> Weights:
     """Every one-dimensional weight here is a norm's gain, which belongs near 1."""
-    drawn = random_weights(build, "bf16", (), device)
+    drawn = random_weights(build, "bf16", (), device, gains=("gamma", "norm.weight", "running_var"))
     return {name: w - w.mean() + 1 if name.endswith("weight") and w.ndim == 1 else w for name, w in drawn.items()}
 
 
@@ -88,8 +88,8 @@ def vae_weights(name: str, device: Any = "cpu", width: int = 0) -> Weights:
     return {key: w for key, w in drawn.items() if name != "flux" or "quant_conv" not in key}
 
 
-def vae(name: str, device: torch.device, dtype: torch.dtype = torch.bfloat16, width: int = 0) -> Any:
-    """Its results stay on the device."""
+def vae(name: str, device: torch.device, dtype: torch.dtype | None = torch.bfloat16, width: int = 0) -> Any:
+    """Its results stay on the device. With no `dtype`, ComfyUI chooses."""
     made = comfy.sd.VAE(vae_weights(name, device, width), device, dtype=dtype)
     made.output_device = device
     return made

@@ -13,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[1]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+torch.backends.cudnn.allow_tf32 = False  # or stock's fp32 convolutions would be too coarse to compare with
+
 # Long enough for a slow mirror. huggingface_hub overflows on the far larger values that some set-ups have.
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 

@@ -13,11 +13,6 @@ _launched = set()
 
 
 @pytest.fixture
-def exact_fp32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.fixture
 def inference():
     with torch.inference_mode():
         yield

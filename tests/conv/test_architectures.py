@@ -11,7 +11,7 @@ from conv.watching import assert_all_ours, assert_close, normal, pack
 from host.server import Graph
 from safetensors.torch import save_file
 
-pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference", "few_launches")
+pytestmark = pytest.mark.usefixtures("split_vae_attention", "inference", "few_launches")
 
 
 @pytest.fixture

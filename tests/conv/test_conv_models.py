@@ -19,7 +19,7 @@ TINY_UNET = {
     "transformer_depth_output": [0, 0, 1, 1],
 }  # fmt: skip
 
-pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference")
+pytestmark = pytest.mark.usefixtures("split_vae_attention", "inference")
 
 
 @pytest.fixture(scope="module")
@@ -375,7 +375,7 @@ def test_the_estimate_stays_stocks_where_our_convolution_failed_or_is_untested(f
 
 
 @needs_gpu
-@pytest.mark.parametrize(("name", "frames"), [("flux", 1), ("krea2", 1), ("krea2", 9)])
+@pytest.mark.parametrize(("name", "frames"), [("flux", 1), ("krea2", 1), ("krea2", 17)])
 def test_the_estimate_covers_the_peak_and_little_more(made, name, frames):
     vae, picture = made.vae(name, DEVICE), normal(frames, 768, 1024, 3).sigmoid()
     with pack():
@@ -389,7 +389,7 @@ def test_the_estimate_covers_the_peak_and_little_more(made, name, frames):
             assert 1.2 * peak < getattr(vae, f"memory_used_{way}")(shape, vae.vae_dtype) < 2.2 * peak
 
 
-def test_running_out_of_memory_reaches_the_tiled_retry(wan, monkeypatch, caplog):
+def test_running_out_of_memory_reaches_the_tiled_retry(wan, no_dry_runs, monkeypatch, caplog):
     """Launches are left out: tiles are at least 32 latent pixels wide, too many for the interpreter."""
     from comfyui_amd_kernels.kernels.plan import Launch
 

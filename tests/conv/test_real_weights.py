@@ -9,7 +9,7 @@ from conv.watching import assert_all_ours
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED
 from harness import DEVICE
 
-pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference", "few_launches")
+pytestmark = pytest.mark.usefixtures("comfyui", "inference", "few_launches")
 
 SIDE = 64 if INTERPRETED else 256
 

@@ -12,7 +12,7 @@ from host.helpers import Allocations
 from comfyui_amd_kernels.kernels.conv.weights import ReorderPlan
 from harness import DEVICE, Draw, seeds
 
-pytestmark = pytest.mark.usefixtures("comfyui", "exact_fp32", "inference")
+pytestmark = pytest.mark.usefixtures("comfyui", "inference")
 
 
 @pytest.fixture
@@ -35,6 +35,12 @@ def test_ltx_gives_stocks_video_however_it_is_cut_into_chunks(seed, chunk_bytes,
     chunk_bytes(draw.pick(1, 2, 3) * 8 * 4 * 4 * 4)
     latent = normal(1 if conditioned else 2, 128, draw.pick(3, 4, 5), 2, 2)
     assert_all_ours(lambda: network.decode(latent), "LTX VAE block", "LTX VAE decoder")
+
+
+@pytest.mark.parametrize("frames", [1, 2, 5])
+def test_hunyuans_upsampling_carries_its_frames_from_chunk_to_chunk(frames, few_launches):
+    network, latent = randomised(architectures.VIDEO_VAES["HunyuanVideo"].build()), normal(1, 4, frames, 3, 4)
+    assert_all_ours(lambda: network.decode(latent), "Hunyuan VAE upsampling")
 
 
 # The smallest width that each takes here, and its latent's channels, pixels and frames for one of the latent's.
@@ -89,3 +95,23 @@ def test_h3s_decoder_is_fused(comfyui, tiny, monkeypatch, launches, format, dtyp
     assert_close(got, want, 0.03 if format == "int8" else max(1e-4, 4 * torch.finfo(dtype).eps))
     assert ("MiniMax H3 VAE block", "fused") in scope.served
     assert [launch.kernel.__name__ for launch in launches].count("rope_kernel") == 2
+
+
+@pytest.mark.parametrize("first_chunk", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "way"),
+    [((8, 8, 2, 2), "fused"), ((8, 4, 2, 2), "fused"), ((8, 4, 1, 2), "fused"), ((8, 2, 1, 2), "fused"),
+     ((4, 8, 1, 2), "stock"), ((8, 6, 1, 2), "stock")],
+)  # fmt: skip
+def test_wan_2_2s_shortcut_is_stocks_with_its_channels_last(sizes, way, first_chunk):
+    from comfy.ldm.wan.vae2_2 import DupUp3D
+
+    from comfyui_amd_kernels.patches.context import holding
+    from comfyui_amd_kernels.patches.conv.calls import any_layout
+
+    layer, x = DupUp3D(*sizes), normal(2, 3, 4, 5, sizes[0]).movedim(-1, 1)
+    stock = layer(x, first_chunk)
+    with pack() as scope, holding(any_layout, True):
+        ours = layer(x, first_chunk)
+    assert torch.equal(ours, stock) and ("Wan VAE shortcut", way) in scope.served
+    assert (ours.stride(1) == 1) == (way == "fused")

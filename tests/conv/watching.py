@@ -42,7 +42,8 @@ def normal(*shape, dtype=torch.float32):
 
 def assert_close(got, want, tolerance=1e-4):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    assert (got.float() - want.float()).norm() <= tolerance * want.float().norm()
+    error, size = (got.float() - want.float()).norm(), want.float().norm()
+    assert error <= tolerance * size, error / size
 
 
 def assert_all_ours(call, *served, tolerance=1e-4, fused=True):

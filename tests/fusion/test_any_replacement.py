@@ -129,7 +129,6 @@ def check(model, arguments, change, decorator, first_step):
 
 @pytest.mark.parametrize("name", ["krea2", "double", "single", "upsample", "attention", "unet", "wan"])
 def test_any_replacement_gives_stocks_result(comfyui, device, name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, arguments = tiny_model(comfyui, device, name)
     of_code, of_layers = changes_to(model, arguments)
     draw = random.Random(name)

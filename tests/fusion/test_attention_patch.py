@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from fusing import OFF, OURS, difference, sample
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_amd_kernels.dispatch.scope import Scope, Setting
 from comfyui_amd_kernels.ops.sample import Sample
@@ -22,7 +23,7 @@ def host(comfyui):
 
 def compare(function, launches, setting=OURS):
     """Whether our kernel ran, and the reason that the node shows if not."""
-    with Scope(OFF).active():
+    with Scope(OFF).active(), sdpa_kernel(SDPBackend.MATH):  # on a GPU, the others differ on a query with no key
         stock = function()
     assert not launches
     with Scope(setting).active() as scope:

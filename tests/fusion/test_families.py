@@ -92,6 +92,7 @@ def test_in_int8(families, monkeypatch, name):
 def test_in_every_other_format(families, tiny, name):
     """The layers of one checkpoint take turns, since the interpreter is too slow for a model in each."""
     formats = "fp8", "nvfp4", "w4a8", "int8_unrotated", "mxfp8", "fp8_e5m2", "w4a4", "fp8_native"
+    formats = formats[:-1] if name == "ltx" else formats  # fp8 hardware refuses its gates, which have 4 outputs here
     for format in formats:
         tiny.require(format)
     error, ops = compared(families, name, families.model(name, formats))
@@ -187,7 +188,7 @@ def test_foreign_code_is_called_as_stock_calls_it(families, name):
 
 
 @pytest.mark.parametrize(("name", "activation"), [("wan-5b", "gelu_tanh"), ("minimax-h3", "swiglu")])
-def test_another_int8_kernel_still_gets_the_activation_to_fold(families, monkeypatch, name, activation):
+def test_another_int8_kernel_still_gets_the_activation_to_fold(families, no_dry_runs, monkeypatch, name, activation):
     model, folded = families.model(name, "int8"), []
     setting = Setting(kernel="triton", overrides={"linear": "eager"})
     monkeypatch.setattr(

@@ -226,7 +226,7 @@ def test_an_unknown_argument_means_the_stock_block(comfyui, device, installed, m
         installed.uninstall()
 
 
-def test_an_error_of_ours_means_the_stock_block_and_keeps_no_tensor(comfyui, device, monkeypatch):
+def test_an_error_of_ours_means_the_stock_block_and_keeps_no_tensor(comfyui, device, no_dry_runs, monkeypatch):
     from comfyui_amd_kernels.kernels.plan import Launch
 
     seen = []

@@ -15,7 +15,18 @@ from comfyui_amd_kernels.testbed.comfyui import NO_GGUF_PACK, NOT_FOUND, find_co
 from .server import Server
 from .testing_nodes import multiply_int8_anywhere, skip_narrow_heads, widen_tiles
 
-__all__ = ["comfyui", "compiled_ahead", "families", "gguf_pack", "installed", "no_launches", "server", "tiny"]
+__all__ = [
+    "comfyui",
+    "compiled_ahead",
+    "families",
+    "gguf_pack",
+    "installed",
+    "no_dry_runs",
+    "no_launches",
+    "server",
+    "split_vae_attention",
+    "tiny",
+]
 
 
 @pytest.fixture(scope="session")
@@ -76,6 +87,20 @@ def compiled_ahead(monkeypatch):
     monkeypatch.setattr(ahead, "INTERPRETED", False)
     monkeypatch.setattr(ahead, "precompile", lambda launches: found.append({x.variant for x in launches}))
     return found
+
+
+@pytest.fixture
+def no_dry_runs(monkeypatch):
+    """For counting calls. On a GPU, fused code first runs without its launches, to learn what to compile."""
+    monkeypatch.setattr("comfyui_amd_kernels.dispatch.ahead.INTERPRETED", True)
+
+
+@pytest.fixture(scope="module")
+def split_vae_attention(comfyui):
+    """A VAE that is made now attends as on a CPU or an AMD card, and not through SDPA."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("comfy.model_management.pytorch_attention_enabled_vae", lambda: False)
+        yield
 
 
 @pytest.fixture

@@ -118,7 +118,10 @@ RUNS = {
     "kl_vae": (partial(coded, "flux", 32), {"conv", "vae_attention"}),
     "wan_vae": (partial(through, [architectures.wan, architectures.wan_22]), {"conv", "vae_attention"}),
     "ltx_vae": (partial(through, [architectures.ltx]), {"conv", "image_norm"}),
-    "hunyuan_vae": (partial(through, [architectures.hunyuan]), {"conv", "vae_attention"}),
+    "hunyuan_vae": (
+        partial(through, [architectures.hunyuan, architectures.VIDEO_VAES["HunyuanVideo"].build]),
+        {"conv", "vae_attention"},
+    ),
     "minimax_vae": (partial(through, [architectures.minimax]), {"conv", "attention"}),
     "esrgan": (upscaled, {"conv"}),
     "unet": (denoised, {"conv"}),

@@ -125,6 +125,7 @@ def test_a_model_from_its_loader_runs_fused_with_a_lora(gguf_pack, tiny, name, t
     with torch.inference_mode():
         (plain,) = gguf_pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(f"{name}.gguf")
     ours, theirs, served = both(tiny.with_lora(plain, name))
-    assert paths(served) == (BLOCKS[name], set()) and (BY_TYPE[type].float_linear, "triton") in served
+    assert paths(served) == (BLOCKS[name], set())
+    assert any(op == BY_TYPE[type].float_linear and how.startswith("triton") for op, how in served)
     assert difference(ours, theirs) < 0.02 < difference(sample(plain, OFF)[0], theirs) / 3
     assert type in describe_model(plain)

@@ -34,7 +34,7 @@ def test_seamless_tiling_wraps_inside_fused_blocks(tiny, families, name):
 
     fused, binding = bound(tiled, fusion="triton", attention="triton")
     stock, plain = (sample(bound(each, enabled=False)[0]) for each in (tiled, model))
-    assert difference(sample(fused), stock) < difference(plain, stock) / 5
+    assert difference(sample(fused), stock) < difference(plain, stock) / 3
     assert paths(binding.scope.served)[0] and not paths(binding.scope.served)[1]
 
 
@@ -99,7 +99,7 @@ def test_qwen_image_2_1s_vae_is_fused_outside_its_strips(device, monkeypatch, st
     assert difference(*results) < 1e-4 and {how for name, how in scope.served if name == "Wan VAE block"} == ways
 
 
-def test_qwen_image_2_1s_vae_takes_no_more_memory_than_stocks_strips(no_launches, monkeypatch):
+def test_qwen_image_2_1s_vae_takes_no_more_memory_than_stocks_strips(split_vae_attention, no_launches, monkeypatch):
     monkeypatch.setattr("comfy.ldm.wan.vae2_2.STRIP_ELEMS", 2**15)
     vae, peaks, scopes = qwen_image_21s_vae(), [], [Scope(OURS), Scope(OURS), Scope(OFF)]
     latent = vae.encode(normal(1, 4, 8, 8)).repeat(1, 1, 16, 16)

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from host.server import Graph, Server
 
+from harness import needs_gpu
+
 from .altered import PATIENCE, alter, is_running, launches, wait_for
 
 FAULTS = ("Faults", "WritesPastOutput", "WrongNumbers")
@@ -111,6 +113,25 @@ def test_the_next_prompt_finishes_with_the_right_image_and_no_child_meets_a_load
 
     server.process.kill()
     wait_for(lambda: not any(is_running(launch["pid"]) for launch in launches(root)))
+
+
+@needs_gpu
+def test_testing_again_with_a_model_loaded_and_then_comparing(tiny, tmp_path):
+    with altered_server(tmp_path, tiny, ("Right",), usual=[]) as (server, root):
+        server.run(sampling())
+        before = len(launches(root))
+        assert server.request("/amd_kernels/test_again", {})["started"]
+        server.wait(lambda: not server.request("/amd_kernels/progress")["testing_again"])
+        again = server.request("/amd_kernels/progress")["again"]
+        assert again["state"] == "finished" and again["done"] == again["total"] > 3 and len(launches(root)) > before
+
+        for body in server.request("/amd_kernels/compare", {"prompt": sampling().nodes})["passes"]:
+            server.request("/prompt", body)
+        server.wait(lambda: server.request("/amd_kernels/compare")["state"] != "running")
+        result = server.request("/amd_kernels/compare")
+        assert result["state"] == "finished", result
+        assert all(result[side]["stages"]["Sampling"] > 0 and result[side]["peak_memory"] > 0 for side in ("off", "on"))
+        assert not result["on"]["waited_for_tests"]
 
 
 def test_an_idle_server_tests_by_itself_gives_way_to_a_prompt_and_goes_on(tiny, tmp_path):
