@@ -35,11 +35,11 @@ def _peak(call: Callable[[], Tensor]) -> tuple[Tensor, float]:
 
 
 def _timed(call: Callable[[], Tensor]) -> tuple[float, float, Tensor]:
-    """The median of five calls in milliseconds, each waited for, as a workflow's are; the peak in MiB; the result."""
+    """The median of three calls in milliseconds, each waited for, as a workflow's are; the peak in MiB; the result."""
     call()
     result, peak = _peak(call)
     torch.cuda.synchronize()
-    seconds = timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=5)  # type: ignore[func-returns-value]
+    seconds = timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=3)  # type: ignore[func-returns-value]
     return statistics.median(seconds) * 1e3, peak, result.float()
 
 

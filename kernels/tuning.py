@@ -197,7 +197,7 @@ NVIDIA = Tuning(
         ConvTile(128, 32, 0, 32, 4, 4),
     ),
     conv_fp32=ConvTile(128, 64, 0, 32, 8, 2),
-    conv_halves=ConvTile(128, 64, 0, 32, 8, 2),
+    conv_halves=ConvTile(128, 64, 0, 32, 4, 3),
     vae_attention=Tile(128, 128, 64, 4, 3),
     band=16,
     codebook_unroll=5,
@@ -207,7 +207,9 @@ NVIDIA = Tuning(
 # These tiles take more shared memory than other NVIDIA cards have.
 HOPPER = NVIDIA._replace(
     name="hopper",
+    two_parts=NVIDIA.two_parts._replace(large=Tile(64, 128, 64, 4, 3)),
     other_attention=(Tile(128, 128, 0, 8, 3),),
+    attention_in_parts=Tile(64, 64, 64, 4, 2),
     conv=(NVIDIA.conv[0], ConvTile(128, 256, 0, 64, 8, 3), *NVIDIA.conv[1:]),
 )
 

@@ -10,6 +10,7 @@ from ..kernels.problems import Problem
 from .reference import meaning
 
 MARGIN = 1.05
+IN_PARTS = 1e-5  # the tolerance of an op that takes fp32 to the matrix units, as 16-bit parts
 
 
 class Error(NamedTuple):

@@ -21,6 +21,7 @@ from ..kernels.gpu import Gpu
 from ..kernels.plan import Declined, Plan, allocate
 from ..kernels.tuning import size_class
 from . import peers
+from .accuracy import IN_PARTS
 from .op import Call, Op, case
 from .reference import formula
 from .sample import KREA2_TOKENS, Sample
@@ -200,6 +201,6 @@ OPS = (
         _CASES,
         stock=_stock,
         other_peers=tuple(_USABLE),
-        tolerance=1e-5,  # for fp32 on matrix units
+        tolerance=IN_PARTS,
     ),
 )

@@ -20,6 +20,7 @@ from ..kernels.conv.problems import QUERIES, Conv, Norm, PixelAttention
 from ..kernels.gpu import INTERPRETED
 from ..kernels.plan import Declined
 from . import peers
+from .accuracy import IN_PARTS
 from .op import Call, Op, case
 from .reference import formula
 from .sample import Sample
@@ -271,7 +272,6 @@ _FILTER = {"planar": True, "transposed": True}
 _UNET = {"batch": 2, "planar": True, "residual": True, "miopen": True}
 _MIRRORED = {"padding": ((0, 0), (1, 1), (1, 1)), "padding_mode": "reflect"}
 TOLERANCE = 2**-18  # for fp32: thousands of terms in another order, and the hardware's approximate exponential
-SPLIT_TOLERANCE = 1e-5  # the accuracy rule's, for fp32 on matrix units
 
 CONV = Op(
     "conv", "conv", _conv, {"triton": ConvPlan, "triton-tile2": OtherConvPlan},
@@ -303,7 +303,7 @@ CONV = Op(
         case("LTX's VAE", _layer, "bench", channels=256, outputs=256, size=(6, 88, 160), **_MIRRORED),
     ),
     stock=_stock_conv,
-    tolerance=SPLIT_TOLERANCE,
+    tolerance=IN_PARTS,
 )  # fmt: skip
 # An op of its own, because torch has a kernel for it that needs no column buffer, and may win where its others lose.
 DEPTHWISE_CONV = Op(

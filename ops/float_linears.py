@@ -15,6 +15,7 @@ from ..formats.table import first_by
 from ..kernels.plan import Declined
 from ..kernels.problems import Epilogue, Linear, Rows, Weight
 from ..kernels.stored import depth_of
+from .accuracy import IN_PARTS
 from .op import Call, Op, case
 from .sample import Sample
 from .shared import (
@@ -26,9 +27,6 @@ from .shared import (
     linear_input,
     lora_cases,
 )
-
-# The accuracy rule's bar for fp32 rows on matrix units.
-_TWO_PARTS = 1e-5
 
 
 def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Call:
@@ -165,7 +163,7 @@ def _linear(name: str, format: Format) -> Op:
     )
     plans, preferred = (DIRECT, {}) if isinstance(format, Dense) else (DIRECT_OR_EXPANDED, EXPAND_FOR_MANY_ROWS)
     # ComfyUI-GGUF itself rounds each weight to fp16.
-    tolerance = torch.finfo(torch.float16).eps if isinstance(format, Gguf) else _TWO_PARTS
+    tolerance = torch.finfo(torch.float16).eps if isinstance(format, Gguf) else IN_PARTS
     return Op(name, "linear", _problem, plans, cases, preferred, _stock, needs=format.dequantizer, tolerance=tolerance)
 
 

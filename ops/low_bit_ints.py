@@ -9,6 +9,7 @@ from ..formats.int4 import INT4
 from ..formats.w4a8 import BY_BITS, w4a8_weight
 from ..kernels.plan import Declined
 from ..kernels.problems import Decode, Epilogue, Linear, Rows, Weight
+from .accuracy import IN_PARTS
 from .op import Call, Case, Op, case
 from .sample import Sample
 from .shared import (
@@ -121,6 +122,7 @@ OPS = (
         linear_cases(_w4a8_linear_call, krea2=True) + _w4a8_forms(_w4a8_linear_call, rows=7, outputs=1008, depth=6144),
         EXPAND_FOR_MANY_ROWS,
         eager_needs_int_mm=True,
+        tolerance=IN_PARTS,  # with a correction, its rows stay floats
     ),
     Op(
         "dequantize_w4a8_int8_weight",

@@ -54,6 +54,8 @@ def randomised(network):
                 tensor.mul_(tensor.shape[1:].numel() ** -0.5)
             else:
                 tensor.mul_(0.1).add_(0 if "bias" in name else 1)
+            if name.endswith("mel_basis"):  # a logarithm follows, which would magnify the rounding of a sum near zero
+                tensor.abs_()
     return network.eval().to(DEVICE)
 
 

@@ -37,6 +37,12 @@ def test_a_case_meets_the_accuracy_rule(op, case, dtype):
     assert_accurate(op.name, call)
 
 
+def test_a_corrected_w4a8_weight_meets_it_with_fp32_rows():
+    """A failure in one dtype would bar the kernel in all."""
+    (case,) = (case for case in OPS["w4a8_int8_linear"].cases if case.name == "correction")
+    test_a_case_meets_the_accuracy_rule(OPS["w4a8_int8_linear"], case, torch.float32)
+
+
 def _swapping(problem, first, second):
     @functools.wraps(problem)
     def misread(**call):
