@@ -15,6 +15,7 @@ DISPUTE = "eager and our formula disagree"  # then it may be we who misread the 
 Subject = tuple[str, str, str]  # op, dtype, candidate
 SIZES = ("single", "small", "medium", "large", "long")
 LEAST_WIN = 0.03  # however steady the timings, ours must win by this much
+SURE_WIN = 1.0  # however noisy they are, twice the speed is enough
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Verdict:
             seconds, noise = times[name]
             # A plan other than the usual one must clearly beat that too: a tie here can be a loss at other shapes.
             hurdles = (name in self.op.plans) * (1 + (name != self._usual_plan(size)))
-            return seconds * (1 + max(LEAST_WIN, noise + rival_noise)) ** hurdles
+            return seconds * (1 + min(max(LEAST_WIN, noise + rival_noise), SURE_WIN)) ** hurdles
 
         timed = sorted(times, key=handicapped)
         names = [*timed, *(name for name in stock if name not in times)]

@@ -36,7 +36,9 @@ def test_each_size_has_its_own_winner():
     assert found.ours_first("large", "").names == ("triton-expanded", "triton", "eager")
 
 
-@pytest.mark.parametrize(("ours", "noise", "wins"), [(0.99, 0, False), (0.9, 0, True), (0.9, 0.1, False)])
+@pytest.mark.parametrize(
+    ("ours", "noise", "wins"), [(0.99, 0, False), (0.9, 0, True), (0.9, 0.1, False), (0.6, 5, False), (0.4, 5, True)]
+)
 def test_ours_must_win_by_more_than_the_noise(ours, noise, wins):
     found = verdict(passed(small=9), passed(noise, small=1), passed(noise, small=ours), Trial("skipped"))
     assert found.fastest_first("small").names[0] == ("triton" if wins else NATIVE)
