@@ -9,6 +9,7 @@ import psutil
 import pytest
 from host.server import Graph, Server
 
+from comfyui_amd_kernels.dispatch.scope import Setting
 from harness import needs_gpu
 
 from .altered import PATIENCE, alter, is_running, launches, wait_for
@@ -150,11 +151,29 @@ def test_an_idle_server_tests_by_itself_gives_way_to_a_prompt_and_goes_on(tiny, 
 
 
 def needed(patcher, device, **setting):
-    from comfyui_amd_kernels.dispatch.scope import Setting
     from comfyui_amd_kernels.kernels.gpu import gpu_of
     from comfyui_amd_kernels.patches.needs import tasks_of
 
     return {(task.op.name, task.dtype) for task in tasks_of(patcher, gpu_of(device), Setting(**setting))}
+
+
+@pytest.mark.parametrize(("room", "tests"), [((True, False), 0), ((False,), 1)])
+def test_an_encoder_that_has_run_with_room_is_not_tested_for_what_it_never_called(
+    installed, tiny, monkeypatch, room, tests
+):
+    """On a small card the first prompt finds room, and the second finds the diffusion model there."""
+    from comfyui_amd_kernels.kernels.gpu import gpu_of
+    from comfyui_amd_kernels.patches import runs, selftest
+
+    clip, tested = runs.bind_clip(tiny.clip("fp8"), runs.Binding(Setting())), []
+    monkeypatch.setattr(selftest, "_card", gpu_of)
+    monkeypatch.setattr(selftest.service, "lacks_verdicts", lambda gpu, tasks: True)
+    monkeypatch.setattr(selftest.service, "test_before_load", lambda gpu, tasks, *_: tested.append(tasks))
+    for has_room in room:
+        monkeypatch.setattr(selftest.room, "has_room", lambda *_, answer=has_room: answer)
+        with runs.begin_run(None):
+            clip.load_model(clip.tokenize("sea"))
+    assert len(tested) == tests and all(tested)
 
 
 @pytest.mark.every_pair
