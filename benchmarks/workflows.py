@@ -90,12 +90,21 @@ def _warm(server: Server, workflow: Workflow, enabled: bool, set_up: str) -> Ima
     return make_image(server, workflow(enabled, 2))
 
 
+def _free(server: Server) -> None:
+    """ComfyUI may first run a prompt that comes right after the request, so this gives it one to spare."""
+    server.request("/free", {"unload_models": True, "free_memory": True})
+    graph = Graph()
+    graph.add("PreviewImage", images=graph.add("EmptyImage", width=8, height=8, batch_size=1, color=0))
+    make_image(server, graph)
+
+
 def rows_of(server: Server, name: str, workflow: Workflow, scale: float = 1) -> Iterator[dict[str, Any]]:
     """The pack runs with cudnn off, as on AMD. The fastest stock set-up is chosen for each stage apart."""
+    logged = len(server.log)
     ours = _warm(server, workflow, True, AS_ON_AMD)
     set_ups = SET_UPS if torch.cuda.is_available() and not torch.version.hip else [AS_ON_AMD]
     stock = {set_up: _warm(server, workflow, False, set_up) for set_up in set_ups}
-    server.request("/free", {"unload_models": True, "free_memory": True})
+    _free(server)
     if ours.error or stock[AS_ON_AMD].error:
         yield {"workflow": name, "faults": ours.error or f"stock: {stock[AS_ON_AMD].error}"}
         return
@@ -114,7 +123,7 @@ def rows_of(server: Server, name: str, workflow: Workflow, scale: float = 1) -> 
     whole = row("whole", *map(sum, zip(*stages, strict=True)))
     if ours.latent is not None and (expected := stock[AS_ON_AMD].latent) is not None:
         whole["difference"] = difference(ours.latent, expected)
-    yield whole
+    yield whole | {"faults": "; ".join(re.findall(r"\w+ is not fused: .*", server.log[logged:])) or None}
 
 
 def start_server(folder: Path) -> Server:
