@@ -46,15 +46,20 @@ class _Input:
         elif (x.dtype, p.row_scales.dtype) != (torch.int8, torch.float32):
             raise Declined("quantized rows that are not int8 with fp32 scales")
         self._rows = None if _is_untouched(p.rows) else RowsPlan(gpu, p.rows, x.dtype)
-        planned = Operands(self._rows.out, self._rows.row_scales) if self._rows else Operands(x, p.row_scales)
+        rows = self._planned_rows(p)
         unmerged = p.epilogue.down is not None or p.epilogue.up is not None
-        self.low_rank = LowRankPlan(gpu, p, planned) if unmerged else None
+        self.low_rank = LowRankPlan(gpu, p, rows) if unmerged else None
         self.parts = 2 if part_dtype and x.dtype == torch.float32 and not p.one_pass else 1
-        self._split = PartsPlan(gpu, planned.a, part_dtype, self.parts) if part_dtype else None
-        if self._split:
-            planned = Operands(self._split.out, self._split.row_scales)
-        self.planned = planned._replace(low=self.low_rank.out) if self.low_rank else planned
+        self._split = PartsPlan(gpu, rows.a, part_dtype, self.parts) if part_dtype else None
         self.launches = [each for plan in (self._rows, self.low_rank, self._split) if plan for each in plan.launches]
+
+    def _planned_rows(self, p: Linear) -> Operands:
+        return Operands(self._rows.out, self._rows.row_scales) if self._rows else Operands(p.rows.x, p.row_scales)
+
+    def planned(self, p: Linear) -> Operands:
+        """What the GEMM will get. It may be the call's own input, which a plan must not keep."""
+        operands = Operands(self._split.out, self._split.row_scales) if self._split else self._planned_rows(p)
+        return operands._replace(low=self.low_rank.out) if self.low_rank else operands
 
     def rows(self, p: Linear) -> Operands:
         if self._rows is None:
@@ -94,7 +99,8 @@ class DirectPlan(Plan):
         self._norms = rest is not None
         self._input = _Input(gpu, rest or p, _part_dtype(gpu, p))
         normed = _normed(p) if rest else None
-        self._gemm = GemmPlan(gpu, self._input.planned, p.weight, p.epilogue, normed, self._input.parts, self.floats)
+        operands = self._input.planned(p)
+        self._gemm = GemmPlan(gpu, operands, p.weight, p.epilogue, normed, self._input.parts, self.floats)
         self.launches = [*self._input.launches, *self._gemm.launches]
         self.risk = self._gemm.risk
 
@@ -120,12 +126,13 @@ class ExpandedPlan(Plan):
         if p.rows.x.dtype == torch.float32 and gpu.tuning.matrix_units and _part_dtype(gpu, p):
             raise Declined("torch's GEMM would leave the matrix units idle")
         self._input = _Input(gpu, p)
-        dtype = self._input.planned.a.dtype
+        operands = self._input.planned(p)
+        dtype = operands.a.dtype
         self._decode = DecodePlan(gpu, Decode(p.weight._replace(rotation=0), dtype))
         self.launches = [*self._input.launches, *self._decode.launches]
         self._gemm, e = None, p.epilogue
         if dtype == torch.int8:
-            self._gemm = GemmPlan(gpu, self._input.planned, Weight(INT8, self._decode.out, p.weight.scale), e)
+            self._gemm = GemmPlan(gpu, operands, Weight(INT8, self._decode.out, p.weight.scale), e)
             self.launches += self._gemm.launches
             self.risk = self._gemm.risk
         elif e.gate is not None or e.residual is not None or e.out is not None:

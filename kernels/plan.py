@@ -162,6 +162,7 @@ class Launch:
 class Plan:
     """One that the table names takes `(gpu, problem)`, raising `ValueError` for shapes that do not fit and `Declined`
     for what it does not take. Once compiled, it is called with any problem of the same shapes, strides and dtypes.
+    It outlasts the run, so it keeps none of the problem's tensors.
     """
 
     launches: Sequence[Launch]

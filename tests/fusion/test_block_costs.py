@@ -1,5 +1,7 @@
 """A block's peak memory, and torch's passes over its activations, counted on narrow blocks of the real proportions."""
 
+import gc
+
 import pytest
 import torch
 from host.helpers import Allocations, bound
@@ -81,3 +83,15 @@ def test_h3_takes_less_than_a_stock_block_that_halves_its_mlp(comfyui, families,
     monkeypatch.setattr("comfy.ldm.minimax.model.MLP_CHUNK_TOKENS", 0, raising=False)
     ours, unfused = (costs(families, "minimax-h3", model, fusion) for fusion in ("triton", "eager"))
     assert ours.peak < unfused.peak
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_run_at_a_new_size_leaves_no_tensor_behind(families, name, format):
+    model = bound(families.model(name, format), fusion="triton", attention="triton")[0]
+    *others, width = families.LATENTS.get(name, (2, 2, 4))
+    families.sample(name, model)
+    with Allocations() as made:
+        families.sample(name, model, shape=(*others, 3 * width))
+    gc.collect()
+    assert made.live == 0

@@ -1,17 +1,22 @@
 """Every op's own cases, against the accuracy rule."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
+import weakref
 
 import pytest
 import torch
 
 from comfyui_amd_kernels.dispatch import backend
+from comfyui_amd_kernels.dispatch.candidates import bind, names_of
 from comfyui_amd_kernels.dispatch.table import OPS
 from comfyui_amd_kernels.kernels.gpu import INTERPRETED
+from comfyui_amd_kernels.kernels.plan import Declined
 from comfyui_amd_kernels.kernels.problems import FLOATS
 from comfyui_amd_kernels.ops.sample import Sample
-from harness import DEVICE, assert_accurate, skip_unless_kitchen_reads
+from harness import DEVICE, GPU, assert_accurate, skip_unless_kitchen_reads
 
 
 def _cases():
@@ -41,6 +46,20 @@ def test_a_corrected_w4a8_weight_meets_it_with_fp32_rows():
     """A failure in one dtype would bar the kernel in all."""
     (case,) = (case for case in OPS["w4a8_int8_linear"].cases if case.name == "correction")
     test_a_case_meets_the_accuracy_rule(OPS["w4a8_int8_linear"], case, torch.float32)
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=lambda op: op.name)
+def test_no_candidate_keeps_a_tensor_of_its_call_alive(op):
+    """Decisions outlast a run, one for each shape, so each would hold a layer's input or its weight for good."""
+    cases = [case for case in op.cases if case.use in ("time", "check")]
+    for case, dtype in itertools.product(cases, (torch.bfloat16, torch.float32)):
+        call, runners = case.build(Sample(DEVICE, dtype)), []
+        for name in names_of(op):
+            with contextlib.suppress(Declined):
+                runners.append(bind(op, name, GPU, call, withheld=[]))
+        held = {key: weakref.ref(x.untyped_storage()) for key, x in call.items() if isinstance(x, torch.Tensor)}
+        del call
+        assert not [key for key, storage in held.items() if storage() is not None], (case.name, dtype)
 
 
 def _swapping(problem, first, second):
