@@ -30,6 +30,7 @@ from host.testing_nodes.interpreter import tune_interpreter  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--strict-fit", action="store_true", help="fail where a test would be skipped, as without ComfyUI")
+    parser.addoption("--brief", action="store_true", help="compile for 3 targets of 7, and deal 60 kills of 200")
     parser.addoption("--every-template", action="store_true", help="try the page's action on all official templates")
 
 

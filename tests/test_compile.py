@@ -29,10 +29,11 @@ def _json(*arguments):
     return done.returncode, json.loads(done.stdout)
 
 
-def test_every_kernel_compiles_for_every_target():
-    status, report = _json(ROOT, "compile", "--quick")
+def test_every_kernel_compiles_for_every_target(pytestconfig):
+    few = ["gfx1030", "gfx1151", "gfx1201"] * pytestconfig.getoption("--brief")
+    status, report = _json(ROOT, "compile", "--quick", *(["--arch", *few] if few else []))
     assert [str(row) for row in report["binaries"] if row["faults"]] == [] and status == 0
-    assert list(report["targets"]) == TARGETS
+    assert list(report["targets"]) == (few or TARGETS)
     source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py") if path.stem != "preflight")
     kernels = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
     for arch, verdict in report["targets"].items():

@@ -99,9 +99,10 @@ def test_a_freeze_is_not_repeated_after_a_restart_and_an_update(root, device):
 
 @posix
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has a GPU cannot fork")
-def test_200_random_kills_and_shortages_bar_nothing_and_break_no_call(tmp_path):
+def test_random_kills_and_shortages_bar_nothing_and_break_no_call(tmp_path, pytestconfig):
+    blows = 60 if pytestconfig.getoption("--brief") else 200
     root = alter(tmp_path, "Right", extra=with_cases(3))
-    script = [sys.executable, Path(__file__).with_name("chaos.py"), root, "200"]
+    script = [sys.executable, Path(__file__).with_name("chaos.py"), root, str(blows)]
     seen = json.loads(subprocess.check_output(script, cwd=tmp_path).splitlines()[-1])
     assert (seen["barred"], seen["raised"]) == ([], [])
-    assert seen["blows"] == 200 and seen["in a launch"] >= 20 and seen["verdicts"] >= 10
+    assert seen["blows"] == blows and seen["in a launch"] >= blows // 10 and seen["verdicts"] >= blows // 20
