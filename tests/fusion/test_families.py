@@ -92,7 +92,8 @@ def test_in_int8(families, monkeypatch, name):
 def test_in_every_other_format(families, tiny, name):
     """The layers of one checkpoint take turns, since the interpreter is too slow for a model in each."""
     formats = "fp8", "nvfp4", "w4a8", "int8_unrotated", "mxfp8", "fp8_e5m2", "w4a4", "fp8_native"
-    formats = formats[:-1] if name == "ltx" else formats  # fp8 hardware refuses its gates, which have 4 outputs here
+    if name == "ltx" and torch.cuda.is_available():  # fp8 hardware refuses its gates, which have 4 outputs here
+        formats = formats[:-1]
     for format in formats:
         tiny.require(format)
     error, ops = compared(families, name, families.model(name, formats))

@@ -34,7 +34,8 @@ def test_seamless_tiling_wraps_inside_fused_blocks(tiny, families, name):
 
     fused, binding = bound(tiled, fusion="triton", attention="triton")
     stock, plain = (sample(bound(each, enabled=False)[0]) for each in (tiled, model))
-    assert difference(sample(fused), stock) < difference(plain, stock) / 3
+    closer = 3 if torch.cuda.is_available() else 5  # an H100's roundings come to 0.24 of the tiling's effect
+    assert difference(sample(fused), stock) < difference(plain, stock) / closer
     assert paths(binding.scope.served)[0] and not paths(binding.scope.served)[1]
 
 
