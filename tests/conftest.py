@@ -12,6 +12,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # `nan_outputs` throughout: a model with a tensor left uninitialised fails every time, not once in a while.
+    torch.use_deterministic_algorithms(True, warn_only=True)
 
 torch.backends.cudnn.allow_tf32 = False  # or stock's fp32 convolutions would be too coarse to compare with
 
@@ -61,6 +63,12 @@ def _tuned_interpreter():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test's inputs do not depend on which tests its worker ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Every `Launch` that ran during the test, in order. `launch.kernel.__name__` names the kernel."""
@@ -95,9 +103,10 @@ def scope():
 def nan_outputs(monkeypatch):
     """`torch.empty` and its kin give NaN, or the largest integer, so that an element left unwritten shows."""
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or torch warns of every GEMM
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
-    torch.use_deterministic_algorithms(False)
+    torch.use_deterministic_algorithms(before, warn_only=True)
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def randomised(network):
     generator = torch.Generator().manual_seed(0)
     parameters = dict(network.named_parameters())
     for name, tensor in network.state_dict().items():
-        is_statistic = any(word in name for word in ("std", "mean", "basis", "mask_token", "bias"))
+        is_statistic = any(word in name for word in ("std", "mean", "basis", "mask_token", "bias", "inv_freq"))
         if tensor.is_floating_point() and (name in parameters or is_statistic):
             tensor.normal_(generator=generator)
             if tensor.ndim > 1 and tensor.shape[1:].numel() > 1:
