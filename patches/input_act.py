@@ -21,10 +21,11 @@ from ..kernels.plan import Declined
 from ..kernels.problems import Rows
 from ..kernels.tuning import SMALL_ROWS
 from ..ops.shared import activated
-from .borrow import is_dense, is_emulated, is_plain_linear, stored_weight
+from .borrow import is_dense, is_emulated, is_plain_linear
 from .context import no_fallback
 from .origin import is_stock
 from .undo import Patches
+from .weights import stored_weight
 
 
 def _is_wanted(x: Any) -> bool:

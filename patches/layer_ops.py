@@ -11,7 +11,8 @@ from ..formats.base import Format
 from ..formats.table import BY_LAYOUT
 from ..internals.of_kitchen import QUANTIZED, quantized_parts
 from . import gguf
-from .borrow import is_emulated, stored_weight
+from .borrow import is_emulated
+from .weights import stored_weight
 
 
 def linear_ops(layer: Any, dtype: torch.dtype, fused: bool = False) -> set[str]:

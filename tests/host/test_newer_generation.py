@@ -136,15 +136,15 @@ def test_a_token_keeps_no_memory(tiny, host):
 
 
 def test_what_outlasts_a_token_is_made_outside_comfyuis_record(comfyui, tiny, monkeypatch):
-    from comfyui_amd_kernels.patches import borrow
+    from comfyui_amd_kernels.patches import weights
 
     paused = []
     monkeypatch.setattr(
         comfyui.model_prefetch, "pause_malloc_graph", lambda: contextlib.nullcontext(paused.append(1)), raising=False
     )
-    borrow._one.cache_clear()
+    weights._one.cache_clear()
     weight = torch.zeros(4, 4, device=DEVICE).to(torch.float8_e4m3fn)
-    assert borrow.stored_weight(weight).scale is borrow.stored_weight(weight).scale and paused == [1]
+    assert weights.stored_weight(weight).scale is weights.stored_weight(weight).scale and paused == [1]
 
 
 @needs_gpu
