@@ -12,16 +12,16 @@ import torch
 
 from ..dispatch.scope import Setting
 from ..testbed.comfyui import import_comfyui
-from .choices import cudnn, difference, in_turns, pack, stock, stock_backends
+from .choices import cudnn, difference, in_turns, kernel_ms, kernel_profiler, pack, stock, stock_backends
 
 SETTINGS = {"pack": Setting(), "pack, with stock attention": Setting(overrides={"attention": "eager"})}
 
 
 def _gpu_ms(call: Callable[[], object]) -> float:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with kernel_profiler() as profiler:
         call()
         torch.cuda.synchronize()
-    return float(sum(event.device_time_total for event in profiler.key_averages())) / 1e3
+    return sum(kernel_ms(profiler))
 
 
 @torch.inference_mode()

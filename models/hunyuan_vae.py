@@ -36,12 +36,19 @@ def _with_edges(frames: Tensor) -> Tensor:
     return padded
 
 
-def _read_by_layer(norm: Any, x: Tensor, carried: list[Tensor] | None, to_carry: list[Tensor] | None) -> Tensor:
-    normalise = partial(group_norm if isinstance(norm, nn.GroupNorm) else rms_norm, norm)
-    video = after_frames(normalise, x, 2 if carried is None else carried.pop(0)[..., 1:-1, 1:-1])
+def _take(carried: list[Tensor]) -> Tensor:
+    return carried.pop(0)[..., 1:-1, 1:-1]
+
+
+def _carry_on(video: Tensor, to_carry: list[Tensor] | None) -> Tensor:
     if to_carry is not None:
         to_carry.append(_with_edges(video[:, :, -2:]))
     return video
+
+
+def _read_by_layer(norm: Any, x: Tensor, carried: list[Tensor] | None, to_carry: list[Tensor] | None) -> Tensor:
+    normalise = partial(group_norm if isinstance(norm, nn.GroupNorm) else rms_norm, norm)
+    return _carry_on(after_frames(normalise, x, 2 if carried is None else _take(carried)), to_carry)
 
 
 def _block(block: Any, x: Tensor, temb: Any = None, conv_carry_in: Any = None, conv_carry_out: Any = None) -> Tensor:
@@ -63,12 +70,8 @@ def _upsample(block: Any, x: Tensor, conv_carry_in: Any = None, conv_carry_out: 
     video = blank_like(x, channels, first + frames * times, 2 * height, 2 * width)
     images.repeat_pixels(x[:, :, :, None, :, None, :, None], video[:, :, first:])
     with no_fallback():
-        video[:, :, :first] = (
-            video[:, :, first, None] if conv_carry_in is None else conv_carry_in.pop(0)[..., 1:-1, 1:-1]
-        )
-        if conv_carry_out is not None:
-            conv_carry_out.append(_with_edges(video[:, :, -2:]))
-        return convolve(block.conv.conv, video, **_EDGES)
+        video[:, :, :first] = video[:, :, first, None] if conv_carry_in is None else _take(conv_carry_in)
+        return convolve(block.conv.conv, _carry_on(video, conv_carry_out), **_EDGES)
 
 
 def _upsamples_a_video(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:

@@ -158,7 +158,7 @@ def _test_ahead(patcher: Any, for_inference: float) -> None:
         after_it = patcher.model_size() - patcher.loaded_size() + for_inference
         if not service.lacks_verdicts(gpu, tasks) or room.has_room(gpu, after_it):
             # What it has not met by its next load, as in its vision tower, is not worth a child and an unloading.
-            tasks.clear()  # the list that `_needs` keeps
+            _needs[patcher] = _needs[patcher][0], []
             return
     is_sampling = isinstance(patcher.model, comfy.model_base.BaseModel)
     service.test_before_load(gpu, tasks, partial(_make_room, gpu), needs.decoder_tasks if is_sampling else None)
