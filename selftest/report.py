@@ -24,8 +24,8 @@ _VARIABLES = re.compile(r"(AMD|COMFYUI|CUDA|GPU|HIP|HIPBLASLT|HSA|MIOPEN|PYTORCH
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|URL")
 
 
-def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """As JSON. `host` adds lines about the program around us. Nothing is tested."""
+def report(host: Mapping[str, str] | None = None, misfits: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """As JSON. `host` adds lines about the program around us, and `misfits` what it leaves out. Nothing is tested."""
     backends = [name for name in registry.list_backends() if registry.is_available(name)]
     system = {"python": platform.python_version(), "pack": _version(), **versions()}
     variables = [name for name in sorted(os.environ) if _VARIABLES.match(name) and not _SECRETS.search(name)]
@@ -42,7 +42,7 @@ def report(host: Mapping[str, str] | None = None) -> dict[str, Any]:
         "system": system | {"kitchen backends": ", ".join(sorted(backends))} | dict(host or {}),
         "environment": _all_anonymous({name: os.environ[name] for name in variables}),
         "gpus": cards,
-        "left_out": _all_anonymous(left_out()),
+        "left_out": _all_anonymous(left_out() | dict(misfits or {})),
         "traps": [anonymous(trap) for trap in dict.fromkeys(_traps())],
         "stock_faults": list(stock_faults()),
     }

@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -121,9 +122,47 @@ def _announce(name):
         assert not server.trials("attention")
 
 
-def test_report_as_json(tmp_path, capsys):
-    assert cli.main(["report", "--json", "--user-directory", str(tmp_path)]) in (0, 1)
-    assert json.loads(capsys.readouterr().out)["system"]["torch"].startswith(torch.__version__)
+@pytest.fixture
+def report_beside(tmp_path, capsys, monkeypatch):
+    def run(comfyui):
+        monkeypatch.setenv("COMFYUI_PATH", str(comfyui))
+        assert cli.main(["report", "--json", "--user-directory", str(tmp_path)]) in (0, 1)
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_report_as_json(tmp_path, report_beside):
+    system = report_beside(tmp_path)["system"]
+    assert system["torch"].startswith(torch.__version__) and system["ComfyUI"].startswith("not found")
+
+
+@pytest.fixture
+def changed_comfyui(comfyui, tmp_path):
+    """Copies ComfyUI's code, and adds a line to one file."""
+
+    def change(file, line):
+        left = shutil.ignore_patterns(".*", "custom_nodes", "tests*", "*.json", "*.model")
+        root = shutil.copytree(find_comfyui(), tmp_path / "ComfyUI", ignore=left)
+        with (root / file).open("a") as source:
+            print(f"\n{line}", file=source)
+        return root
+
+    return change
+
+
+def test_report_lists_what_does_not_fit_comfyui(changed_comfyui, report_beside):
+    data = report_beside(changed_comfyui("comfy/ops.py", "del resolve_cast_module_with_vbar"))
+    assert re.fullmatch(r"[\d.]+", data["system"]["ComfyUI"])
+    assert list(data["left_out"]) == ["lora"] and "resolve_cast_module_with_vbar" in data["left_out"]["lora"]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"), [("import os; os.abort()", "it ended the process"), ("open(__file__ + 'x')", "FileNotFoundError")]
+)
+def test_report_outlives_a_comfyui_that_does_not_load(changed_comfyui, report_beside, tmp_path, line, said):
+    version = report_beside(changed_comfyui("comfy/cli_args.py", line))["system"]["ComfyUI"]
+    assert version.startswith(f"does not load ({said}") and tmp_path.name not in version
 
 
 @pytest.mark.parametrize(
