@@ -52,7 +52,7 @@ class AttentionPlan(Plan):
         native = form is not Parts and gpu.tuning.can_dot(p.q.dtype)
         if block > 128:
             tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
-            if native and gpu.arch.startswith("gfx11") and triton_version() < (3, 6):
+            if native and gpu.arch.startswith("gfx11") and (p.mask is not None or triton_version() < (3, 6)):
                 tile = tile._replace(k=64)  # a whole head would spill
         if p.mask is not None and p.mask.shape[-2:-1] > (1,):
             tile = tile._replace(n=min(tile.n, gpu.tuning.most_masked_keys))
