@@ -154,6 +154,11 @@ def _earlier_tokens(s: Sample, boolean: bool = False, **sizes: Any) -> Call:
     return call | {"mask": hidden == 0 if boolean else hidden}
 
 
+def _biased(s: Sample, **sizes: Any) -> Call:
+    call = _call(s, **sizes)
+    return call | {"mask": s.normal(call["q"].shape[2], call["k"].shape[2])}
+
+
 def _late_peak(s: Sample, **sizes: Any) -> Call:
     """For every other query, the last key scores far above the rest."""
     call = _call(s, **sizes)
@@ -186,21 +191,27 @@ _CASES = (
     case("past 2 GiB", _call, "compile", queries=151200, heads=(40, 40), batch=2),
 )
 
-OPS = (
-    Op(
-        "attention",
-        "attention",
-        attention,
-        {
-            "triton": AttentionPlan,
-            "triton-tile2": SecondAttention,
-            "triton-tile3": ThirdAttention,
-            "triton-parts": AttentionInParts,
-            "sdpa-contiguous": ContiguousSdpa,
-        },
-        _CASES,
-        stock=_stock,
-        other_peers=tuple(_USABLE),
-        tolerance=IN_PARTS,
-    ),
+_BIASED_CASES = (
+    *(case(f"{tokens} tokens", _biased, "time", queries=tokens, heads=(8, 8)) for tokens in (12, 301, 2101)),
+    case("cross-attention, heads of 64", _biased, queries=1024, keys=77, heads=(4, 2), channels=64, batch=2),
+    case("heads of 160", _biased, queries=301, heads=(2, 2), channels=160),
+    case("Flux, with regional prompts", _biased, "bench", queries=KREA2_TOKENS, heads=(24, 24)),
 )
+_PLANS = {
+    "triton": AttentionPlan,
+    "triton-tile2": SecondAttention,
+    "triton-tile3": ThirdAttention,
+    "triton-parts": AttentionInParts,
+    "sdpa-contiguous": ContiguousSdpa,
+}
+_op = partial(Op, family="attention", problem=attention, stock=_stock, other_peers=tuple(_USABLE), tolerance=IN_PARTS)
+ATTENTION, BIASED_ATTENTION = OPS = (
+    _op("attention", plans=_PLANS, cases=_CASES),
+    _op("biased_attention", plans={"triton": AttentionPlan}, cases=_BIASED_CASES),
+)
+
+
+def op_for(q: Tensor, mask: Tensor | None) -> Op:
+    """No fp16 number is low enough to skip a key for, so such a mask is read for every score, and is timed apart."""
+    biased = mask is not None and mask.dtype == q.dtype == torch.float16 and mask.shape[-2:-1] > (1,)
+    return BIASED_ATTENTION if biased else ATTENTION

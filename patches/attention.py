@@ -21,12 +21,12 @@ from torch import Tensor
 from ..dispatch.candidates import is_plain
 from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
-from ..dispatch.table import OPS
 from ..internals.fit import Misfit
 from ..internals.of_comfyui import APPLY_MODEL, INSIDE_OVERRIDE
 from ..internals.of_torch import children_of, is_compiled, submodules
 from ..kernels.attention.problems import WIDEST_HEAD
 from ..kernels.gpu import gpu_of
+from ..ops.attention import op_for
 from ..ops.peers import SDPA, TIMED_ATTENTION
 from .bytecode import global_paths, strings_in
 from .context import holding, no_fallback
@@ -112,7 +112,7 @@ def _ours(q: Tensor, k: Tensor, v: Tensor, scale: Any = None, mask: Any = None, 
         return _pass_over(_UNKNOWN)
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         return _pass_over("autocast is on")
-    op, call = OPS["attention"], {"q": q, "k": k, "v": v, "scale": scale, "mask": mask, "causal": causal}
+    op, call = op_for(q, mask), {"q": q, "k": k, "v": v, "scale": scale, "mask": mask, "causal": causal}
     try:
         decision = decision_for(op, call)
     except ValueError:  # SDPA broadcasts more than we do, and has its own errors for the rest

@@ -140,3 +140,22 @@ def test_comfyui_runs_the_call_when_every_candidate_has_failed(installed, device
     failures = dict.fromkeys(("eager", "triton"), Trial(FAILED, "it faulted"))
     monkeypatch.setattr(Store, "verdict", lambda self, op, dtype, trials: Verdict(op, failures))
     assert torch.equal(*attend_once(device, OURS)) and not launches
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "apart"),
+    [(torch.float16, (9, 7), True), (torch.float16, (2, 1, 1, 7), False), (torch.float32, (9, 7), False)],
+    ids=str,
+)
+@pytest.mark.parametrize("winner", ["triton", "eager"])
+def test_an_fp16_mask_for_each_query_has_its_own_verdict(
+    installed, host, device, launches, monkeypatch, dtype, shape, apart, winner
+):
+    from comfyui_amd_kernels.dispatch.verdicts import Ranking, Verdict
+
+    winners = {"attention": "triton", "biased_attention": winner}
+    monkeypatch.setattr(Verdict, "ours_first", lambda self, *_: Ranking((winners[self.op.name],), ""))
+    s = Sample(device, dtype)
+    arguments = s.normal(2, 9, 128), s.normal(2, 7, 128), s.normal(2, 7, 128), 2, s.normal(*shape)
+    ran, _ = compare(partial(host.attention_pytorch, *arguments), launches)
+    assert ran == (winner == "triton" or not apart)
