@@ -1,7 +1,7 @@
 """The linear layers of a fused block, with their epilogues."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,19 +20,16 @@ from .steps import Input, ready_step, rms, run_step
 HALVED_FROM = 2**25  # elements of a SwiGLU whose memory is worth two more launches
 
 
-@contextmanager
-def _lent(linear: Any, rows: Input) -> Iterator[Borrowed | None]:
+def _lent(linear: Any, rows: Input) -> AbstractContextManager[Borrowed | None]:
     """None for a layer that we cannot read, which is just called."""
     bypass = bypass_terms(linear) if has_plain_forward(linear) else None
     loan = "" if bypass is None else borrow(linear, rows.like, bypass, rows.count)
     if isinstance(loan, str):
         if loan and "quant_format" in vars(linear):
             current_scope().served.setdefault(("quantized linear", "unfused"), loan)
-        yield None
-        return
+        return nullcontext()
     comfy.ops.run_every_op()
-    with loan as borrowed:
-        yield borrowed
+    return loan
 
 
 def gemm_is_ours(weight: Weight, rows: Input) -> bool:
@@ -55,7 +52,7 @@ def _fused_gemm(borrowed: Borrowed | None, rows: Input) -> Callable[..., Tensor]
     epilogue: dict[str, Any] = {"dtype": rows.like.dtype, "bias": borrowed.bias}
     if borrowed.low_rank:
         epilogue |= borrowed.low_rank._asdict()
-    return partial(run_step, gemm, codes=codes, row_scales=row_scales, **weight._asdict(), **epilogue)
+    return partial(run_step, gemm, codes=codes, row_scales=row_scales, **weight.in_use(), **epilogue)
 
 
 def may_overwrite(linear: Any) -> bool:

@@ -9,12 +9,14 @@ import torch
 from comfy.ldm.modules import attention as host_attention
 from torch import Tensor, nn
 
+from ..dispatch.candidates import Runner
 from ..dispatch.decide import decision_for
 from ..dispatch.scope import current_scope
 from ..dispatch.table import OPS
 from ..internals.of_torch import children_of
 from ..kernels.plan import Declined
 from ..kernels.problems import FLOATS
+from ..ops.op import Call
 from ..patches.attention import attend_as_stock, by_head
 from ..patches.borrow import Parameters
 from ..patches.context import no_fallback
@@ -25,21 +27,30 @@ from .proof import proving
 Steps = dict[str, Any]  # fields of `Rows`
 
 
-def ready_step(name: str, **call: Any) -> Callable[[], Any]:
-    """One that can no longer decline, to follow a change of state."""
+def _runner(name: str, call: Call) -> Runner:
     op = OPS[name]
     decision = decision_for(op, call)
     if decision.implementation not in op.plans and not proving.get():
         raise Declined(f"{name}: {decision.reason}")
-    return partial(decision.run, **call)
+    return decision.run
+
+
+def ready_step(name: str, **call: Any) -> Callable[[], Any]:
+    """One that can no longer decline, to follow a change of state."""
+    return partial(_runner(name, call), **call)
 
 
 def run_step(name: str, **call: Any) -> Any:
-    return ready_step(name, **call)()
+    return _runner(name, call)(**call)
 
 
 def is_dry_run() -> bool:
     return current_scope().withheld is not None
+
+
+@cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 class Input:
@@ -50,7 +61,8 @@ class Input:
 
         An x that is `spent` has one reader and no other use, so the rows take its place.
         """
-        self.like, self.count = x.new_empty(0), x.shape[:-1].numel()
+        self.like = _nothing(x.dtype, x.device) if type(x) is Tensor else x.new_empty(0)
+        self.count = x.shape[:-1].numel()
         self._steps, self._room, self._spent = {"x": x, **steps}, room, spent
         self._made: dict[int | None, Any] = {} if steps else {None: x}
         self.foldable: Steps = {}  # the same rows, as arguments of comfy-kitchen's `int8_linear`

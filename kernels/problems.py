@@ -1,7 +1,7 @@
 """What the kernels compute, as plain values. Each public op is one of these with some fields filled in."""
 
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -116,6 +116,13 @@ class Weight(NamedTuple):
     def columns(self) -> int:
         """As stored, padding included."""
         return self.format.columns_in(self.data.shape[-1])
+
+    def in_use(self) -> dict[str, Any]:
+        """Its fields, for a call. A decision takes time for each, so those that it does without are left out."""
+        if self.block or self.padding:
+            return self._asdict()
+        fields = {"format": self.format, "data": self.data, "scale": self.scale}
+        return {**fields, "rotation": self.rotation} if self.rotation else fields
 
 
 class Epilogue(NamedTuple):

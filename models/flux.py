@@ -30,11 +30,11 @@ def _normed(norm: Any, x: Tensor, modulation: Any, by: Steps) -> Input:
     return layer_normed(norm, x, called, scale=modulation.scale, shift=modulation.shift, **by)
 
 
-def _modulations(modulation: Any, vec: Tensor) -> list[Any]:
-    """As the module would, but without the 0.1 ms that a quantized layer spends in dispatch."""
+def _modulations(vec: Tensor, *modules: Any) -> list[list[Any]]:
+    """As each module would, but from one input, and without the 0.1 ms that a quantized layer spends in dispatch."""
     rows = Input(nn.functional.silu(vec[:, None] if vec.ndim == 2 else vec))
-    vectors = project(modulation.lin, rows).chunk(modulation.multiplier, -1)
-    return [layers.ModulationOut(*vectors[at : at + 3]) for at in range(0, len(vectors), 3)]
+    chunks = (project(module.lin, rows).chunk(module.multiplier, -1) for module in modules)
+    return [[layers.ModulationOut(*each[at : at + 3]) for at in range(0, len(each), 3)] for each in chunks]
 
 
 def _activated(activation: Any, x: Tensor, lead: Tensor | None = None, spare: int = 0) -> Input:
@@ -91,7 +91,7 @@ def _double_block(
     img_by, txt_by = _by(modulation_dims_img, img), _by(modulation_dims_txt, txt)
     if type(block.img_mlp) is not nn.Sequential:
         raise Declined("an MLP that is neither Flux.1's nor Flux.2's")
-    img_mods, txt_mods = (_modulations(m, vec) for m in (block.img_mod, block.txt_mod)) if block.modulation else vec
+    img_mods, txt_mods = _modulations(vec, block.img_mod, block.txt_mod) if block.modulation else vec
     words = txt.shape[1]
     heads = _heads(block, img, words + img.shape[1], pe)
     for x, attn, norm, (modulation, _), by, start in (
@@ -122,7 +122,7 @@ def _single_block(
     options = transformer_options or {}
     _require_whole(x, options, modulation_dims)
     by = _by(modulation_dims, x)
-    modulation = _modulations(block.modulation, vec)[0] if block.modulation else vec
+    modulation = _modulations(vec, block.modulation)[0][0] if block.modulation else vec
     projected = project(block.linear1, _normed(block.pre_norm, x, modulation, by))
     heads = _heads(block, x, x.shape[1], pe)
     _fill(heads, block.norm, projected[..., : 3 * block.hidden_size])

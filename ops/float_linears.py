@@ -30,11 +30,8 @@ from .shared import (
 
 
 def float_call(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Call:
-    """The weight goes as its fields, because a decision looks at each tensor of a call. Each one takes time there."""
-    call = {"input": input, "bias": bias, "format": weight.format, "data": weight.data, "scale": weight.scale}
-    if weight.block or weight.rotation or weight.padding:
-        call |= weight._asdict()
-    return call
+    """The weight goes as its fields, because a decision looks at each tensor of a call."""
+    return {"input": input, "bias": bias, **weight.in_use()}
 
 
 def normed_call(input: Tensor, gain: Tensor, eps: float, weights: Sequence[Weight], gated: bool = False) -> Call:
