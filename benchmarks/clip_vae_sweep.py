@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -49,9 +50,6 @@ def vae_rows(name: str) -> Iterator[dict[str, Any]]:
     from ..patches.runs import Binding, bind_copy
     from ..testbed import vae_models
 
-    def code(way: str, x: torch.Tensor, vae: Any) -> torch.Tensor:
-        return getattr(vae, way)(x)
-
     device = torch.device("cuda", torch.cuda.current_device())
     vae = vae_models.vae(name, device)
     vae.not_video = True  # or a batch of pictures would be taken for frames
@@ -59,7 +57,7 @@ def vae_rows(name: str) -> Iterator[dict[str, Any]]:
         picture, job = torch.rand(batch, height, width, 3, device=device), f"width {width}, height {height}"
         for way, x in (("encode", picture), ("decode", vae.encode(picture))):
             bound = bind_copy(vae, Binding(Setting()))
-            yield _compare(f"{name} VAE {way}", f"{job}, batch {batch}", partial(code, way, x), bound, vae)
+            yield _compare(f"{name} VAE {way}", f"{job}, batch {batch}", methodcaller(way, x), bound, vae)
 
 
 def measure() -> list[dict[str, Any]]:
