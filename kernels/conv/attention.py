@@ -36,12 +36,13 @@ def scores_kernel(
     m = index(tile_m, WIDE) * M + tl.arange(0, M)
     n = index(tile_n, WIDE) * N + tl.arange(0, N)
     q_ptr += tl.minimum(m, queries - 1)[:, None] * CHANNELS
-    k_ptr += tl.minimum(n, keys - 1)[:, None] * CHANNELS
+    k_ptr += tl.minimum(n, keys - 1)[None, :] * CHANNELS
     scores = tl.zeros((M, N), tl.float32)
     for first in range(0, CHANNELS, K):
-        c = first + tl.arange(0, K)[None, :]
-        q, k = tl.load(q_ptr + c, c < CHANNELS, other=0.0), tl.load(k_ptr + c, c < CHANNELS, other=0.0)
-        scores = matmul(q, tl.trans(k), scores, DOT)
+        c = first + tl.arange(0, K)
+        q = tl.load(q_ptr + c[None, :], c[None, :] < CHANNELS, other=0.0)
+        k = tl.load(k_ptr + c[:, None], c[:, None] < CHANNELS, other=0.0)  # [K, N], as in `convolution._weights`
+        scores = matmul(q, k, scores, DOT)
     scores = tl.where(n[None, :] < keys, scores * (CHANNELS**-0.5 * 1.4426950408889634), -float("inf"))
     maximum = tl.maximum(tl.ceil(tl.max(scores, 1)), LOWEST)
     weights = tl.exp2(scores - maximum[:, None])
