@@ -42,6 +42,21 @@ def is_large(tokens: int) -> bool:
     return size_class(tokens) in ("large", "long")
 
 
+def _fitted(gpu: Gpu, p: Attention, tile: Tile, block: int, native: bool) -> Tile:
+    """Cut down for wide heads and masks, with which it would spill inside its loop."""
+    each_query = p.mask is not None and p.mask.shape[-2:-1] > (1,)
+    on_gfx11, old = native and gpu.arch.startswith("gfx11"), triton_version() < (3, 6)
+    if block > 128:
+        if old and each_query and native and gpu.arch.startswith(("gfx10", "gfx11")):
+            raise Declined("this Triton spills a wide head beside a mask for each query")
+        tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2), k=64 if on_gfx11 else tile.k)
+    elif block == 128 and on_gfx11 and old and each_query:
+        tile = tile._replace(m=32)
+    if each_query:
+        tile = tile._replace(n=min(tile.n, gpu.tuning.most_masked_keys))
+    return tile._replace(k=min(tile.k, block))
+
+
 class AttentionPlan(Plan):
     def __init__(self, gpu: Gpu, p: Attention) -> None:
         check(p)
@@ -50,13 +65,7 @@ class AttentionPlan(Plan):
         form, tile = self._method(gpu, p)
         block, keys = block_of(p.q.shape[3]), p.k.shape[2]
         native = form is not Parts and gpu.tuning.can_dot(p.q.dtype)
-        if block > 128:
-            tile = tile._replace(m=max(16, tile.m // 4), n=max(16, tile.n // 2))
-            if native and gpu.arch.startswith("gfx11") and (p.mask is not None or triton_version() < (3, 6)):
-                tile = tile._replace(k=64)  # a whole head would spill
-        if p.mask is not None and p.mask.shape[-2:-1] > (1,):
-            tile = tile._replace(n=min(tile.n, gpu.tuning.most_masked_keys))
-        tile = tile._replace(k=min(tile.k, block))
+        tile = _fitted(gpu, p, tile, block, native)
         fixed = native and p.q.dtype == torch.bfloat16 and is_large(p.workload()[1]) and not p.causal
 
         self._out, self._groups = result_of(p), 1 if form is Operands else head_groups(p)
