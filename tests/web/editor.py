@@ -166,7 +166,9 @@ class Editor:
         assert len(self.page.evaluate(_TOGGLES)) == 1
         before = self.prompt()
         self._look_at(f"{_TOGGLES}[0]")
-        self.page.mouse.click(*_CENTRE)
+        canvas = self.page.locator("#graph-canvas")
+        box = canvas.bounding_box()
+        canvas.click(position={"x": _CENTRE[0] - box["x"], "y": _CENTRE[1] - box["y"]})  # waits out any overlay
         assert not check or self.prompt() != before
 
     def wait_for_the_toggle_in_view(self):
@@ -219,16 +221,25 @@ class Editor:
         self.page.evaluate("app.canvas.graph !== app.rootGraph && app.canvas.setGraph(app.rootGraph)")
 
     def _look_at(self, point):
-        """Puts this point of the graph at `_CENTRE`, at full size, once ComfyUI has stopped moving the view itself."""
-        self.wait(
-            f"""([left, top]) => {{
-            const {{canvas}} = app, [x, y] = {point}, box = canvas.canvas.getBoundingClientRect();
-            const offset = [left - box.x - x, top - box.y - y];
-            const near = (value, axis) => Math.abs(value - canvas.ds.offset[axis]) < 1;
-            const still = canvas.ds.scale === 1 && offset.every(near);
-            [canvas.ds.scale, canvas.ds.offset] = [1, offset];
-            canvas.draw(true, true);
-            return still;
+        """Puts this point of the graph at `_CENTRE`, at full size, until it stays there for two frames.
+
+        ComfyUI moves the view itself in a later frame, which a busy machine may put off for any length of time.
+        """
+        self.wait(f"Boolean({point})")
+        self.page.evaluate(
+            f"""async ([left, top]) => {{
+            const {{canvas}} = app, near = (value, axis) => Math.abs(value - canvas.ds.offset[axis]) < 1;
+            const offset = () => {{
+                const [x, y] = {point}, box = canvas.canvas.getBoundingClientRect();
+                return [left - box.x - x, top - box.y - y];
+            }};
+            for (let tries = 0; tries < 100; tries++) {{
+                [canvas.ds.scale, canvas.ds.offset] = [1, offset()];
+                canvas.draw(true, true);
+                await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
+                if (canvas.ds.scale === 1 && offset().every(near)) return;
+            }}
+            throw new Error("the view does not hold still");
         }}""",
             _CENTRE,
         )
