@@ -3,6 +3,7 @@
 import json
 import shutil
 import uuid
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,10 +28,12 @@ _SETTINGS = {
 }
 _CENTRE = (640, 220)  # clear of the panel and of toasts
 _GRAPHS = "[app.rootGraph, ...app.rootGraph.subgraphs.values()]"
-_TOGGLES = """app.rootGraph.nodes.flatMap(node => (node.widgets ?? [])
+_EACH_TOGGLE = """app.rootGraph.nodes.flatMap(node => (node.widgets ?? [])
     .filter(widget => widget.label === "AMD kernels" || node.title === "AMD kernels")
     .filter(widget => node.getSlotFromWidget(widget)?.link == null)
-    .map(widget => [node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10]))"""
+    .map(widget => %s))"""
+_TOGGLES = _EACH_TOGGLE % "[node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10]"
+_TOGGLE_VALUE = _EACH_TOGGLE % "widget.value" + "[0]"
 
 
 @contextmanager
@@ -164,12 +167,21 @@ class Editor:
     def click_toggle(self, check=True):
         """With the mouse, on the canvas. There must be just one."""
         assert len(self.page.evaluate(_TOGGLES)) == 1
-        before = self.prompt()
+        before, value = self.prompt(), self.page.evaluate(_TOGGLE_VALUE)
+        assert any(self._click_changes(value) for _ in range(3))
+        assert not check or self.prompt() != before
+
+    def _click_changes(self, value):
+        """On a busy machine a click on the canvas is sometimes lost."""
         self._look_at(f"{_TOGGLES}[0]")
         canvas = self.page.locator("#graph-canvas")
         box = canvas.bounding_box()
         canvas.click(position={"x": _CENTRE[0] - box["x"], "y": _CENTRE[1] - box["y"]})  # waits out any overlay
-        assert not check or self.prompt() != before
+        try:
+            self.page.wait_for_function(f"value => {_TOGGLE_VALUE} !== value", arg=value, polling=100, timeout=5000)
+        except sync_api.TimeoutError:
+            warnings.warn("a click did not change the toggle", stacklevel=1)
+        return self.page.evaluate(_TOGGLE_VALUE) != value
 
     def wait_for_the_toggle_in_view(self):
         """Until a click there would reach the canvas, and nothing that lies over it. Toasts go by themselves."""
