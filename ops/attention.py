@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..kernels.attention.operands import head_groups, in_groups
 from ..kernels.attention.other_tiles import SecondAttention, ThirdAttention
 from ..kernels.attention.plan import AttentionInParts, AttentionPlan, check, result_of
-from ..kernels.attention.problems import Attention
+from ..kernels.attention.problems import Attention, is_for_each_query
 from ..kernels.gpu import Gpu
 from ..kernels.plan import Declined, Plan, allocate
 from ..kernels.tuning import size_class
@@ -213,5 +213,5 @@ ATTENTION, BIASED_ATTENTION = OPS = (
 
 def op_for(q: Tensor, mask: Tensor | None) -> Op:
     """No fp16 number is low enough to skip a key for, so such a mask is read for every score, and is timed apart."""
-    biased = mask is not None and mask.dtype == q.dtype == torch.float16 and mask.shape[-2:-1] > (1,)
+    biased = mask is not None and mask.dtype == q.dtype == torch.float16 and is_for_each_query(mask)
     return BIASED_ATTENTION if biased else ATTENTION

@@ -10,7 +10,7 @@ from ..tuning import Tile, size_class
 from .forward import attention_kernel
 from .masks import TileLists, as_read
 from .operands import Operands, Parts, TransposedValues, block_of, head_groups, in_groups
-from .problems import WIDEST_HEAD, Attention
+from .problems import WIDEST_HEAD, Attention, is_for_each_query
 
 _NO_MASK = dict.fromkeys(("stride_mb", "stride_mh", "stride_mq", "stride_mk", "stride_lb", "stride_lh", "stride_lq"), 0)
 
@@ -44,7 +44,7 @@ def is_large(tokens: int) -> bool:
 
 def _fitted(gpu: Gpu, p: Attention, tile: Tile, block: int, native: bool) -> Tile:
     """Cut down for wide heads and masks, with which it would spill inside its loop."""
-    each_query = p.mask is not None and p.mask.shape[-2:-1] > (1,)
+    each_query = is_for_each_query(p.mask)
     on_gfx11, old = native and gpu.arch.startswith("gfx11"), triton_version() < (3, 6)
     if block > 128:
         if old and each_query and native and gpu.arch.startswith(("gfx10", "gfx11")):

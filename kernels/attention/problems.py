@@ -11,6 +11,10 @@ from ..tuning import Tokens
 WIDEST_HEAD = 256
 
 
+def is_for_each_query(mask: Tensor | None) -> bool:
+    return mask is not None and mask.shape[-2:-1] > (1,)
+
+
 class Attention(NamedTuple):
     """`softmax(q @ k.T * scale + mask) @ v` on [batch, heads, tokens, channels]. Neighbouring heads may share k and v.
 
