@@ -17,8 +17,8 @@ class Misfit(Exception):
 class Names:
     """Private names that are used together. Their probe returns False, or raises, where they do not fit."""
 
-    def __init__(self, library: str, names: str, loss: str, probe: Callable[[], object]) -> None:
-        self.library, self.names, self._loss, self._probe = library, names, loss, probe
+    def __init__(self, package: str, names: str, loss: str, probe: Callable[[], object]) -> None:
+        self.package, self.names, self._loss, self._probe = package, names, loss, probe
         _known.append(self)
 
     @cached_property
@@ -29,25 +29,25 @@ class Names:
             cause = ""
         except Exception as error:  # a library that has changed may raise anything
             cause = f" ({type(error).__name__}: {error})"
-        return f"this {self.library} has changed {self.names}{cause}, so {self._loss}"
+        return f"this {self.package} has changed {self.names}{cause}, so {self._loss}"
 
 
-def private(library: str, names: str, loss: str) -> Callable[[Callable[[], object]], Names]:
+def private(package: str, names: str, loss: str) -> Callable[[Callable[[], object]], Names]:
     """Makes `Names` of a probe. `loss` tells the user what happens without them."""
-    return lambda probe: Names(library, names, loss, probe)
+    return lambda probe: Names(package, names, loss, probe)
 
 
 def require(*needs: Names) -> None:
     for names in needs:
         if names.misfit:
-            raise Misfit(f"it needs {names.library}'s {names.names}")
+            raise Misfit(f"it needs {names.package}'s {names.names}")
 
 
 def probe_names() -> None:
     """Those of each library whose file has been imported."""
     for names in _known:
         if names.misfit:
-            leave_out(f"{names.library}'s {names.names}", names.misfit)
+            leave_out(f"{names.package}'s {names.names}", names.misfit)
 
 
 def leave_out(part: str, reason: str) -> None:
